@@ -1,0 +1,59 @@
+"""One PyTorch codebase for NVIDIA CUDA, Huawei Ascend NPU and plain CPU.
+
+Names load on first use, so that importing accel loads neither torch nor a vendor library.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from accel.backends import get_accelerator
+from accel.backends.autoload import defer_vendor_autoload
+from accel.errors import AccelError
+
+if TYPE_CHECKING:
+    from accel import models, optim
+    from accel.backends.base import Accelerator
+    from accel.backends.capabilities import Capabilities
+    from accel.backends.redirect import redirect_cuda
+    from accel.backends.reporting import print_rank_0, see_memory_usage
+    from accel.engines.prepare import prepare
+    from accel.masks import Mask
+
+__version__ = "0.1.0"
+__all__ = [
+    "AccelError",
+    "Accelerator",
+    "Capabilities",
+    "Mask",
+    "get_accelerator",
+    "models",
+    "optim",
+    "prepare",
+    "print_rank_0",
+    "redirect_cuda",
+    "see_memory_usage",
+]
+
+_DEFINED_IN = {
+    "Accelerator": "accel.backends.base",
+    "Capabilities": "accel.backends.capabilities",
+    "Mask": "accel.masks",
+    "prepare": "accel.engines.prepare",
+    "print_rank_0": "accel.backends.reporting",
+    "redirect_cuda": "accel.backends.redirect",
+    "see_memory_usage": "accel.backends.reporting",
+}
+
+defer_vendor_autoload()
+
+
+def __getattr__(name: str) -> Any:
+    if name in _DEFINED_IN:
+        return getattr(import_module(_DEFINED_IN[name]), name)
+    if name in __all__:
+        return import_module(f"accel.{name}")
+    raise AttributeError(f"module 'accel' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

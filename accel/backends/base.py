@@ -1,0 +1,171 @@
+"""The contract between accel and a kind of device. A backend writes the abstract methods; the rest follow."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from accel.backends.attention import check_attention_inputs, sdpa_attention
+from accel.backends.capabilities import Capabilities
+from accel.errors import BackendError, MaskError, SettingsError
+from accel.masks import Mask
+
+DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Accelerator(ABC):
+    """One kind of device. The constructor raises, with the cause, where the backend cannot be used."""
+
+    name: str
+    device_type: str
+    capabilities: Capabilities
+
+    @abstractmethod
+    def device_count(self) -> int: ...
+
+    @abstractmethod
+    def set_device(self, index: int) -> None: ...
+
+    @abstractmethod
+    def current_device(self) -> int: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def memory_allocated(self) -> int:
+        """Bytes in use on the current device."""
+
+    @abstractmethod
+    def max_memory_allocated(self) -> int: ...
+
+    @abstractmethod
+    def total_memory(self) -> int: ...
+
+    @abstractmethod
+    def get_rng_state(self) -> Tensor:
+        """The state of the current device's random generator."""
+
+    @abstractmethod
+    def set_rng_state(self, state: Tensor) -> None: ...
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.current_device_name())
+
+    def device_name(self, index: int | None = None) -> str:
+        """The name torch knows a device by: "npu:1", or "npu" without an index."""
+        return self.device_type if index is None else f"{self.device_type}:{index}"
+
+    def current_device_name(self) -> str:
+        return self.device_name(self.current_device())
+
+    def manual_seed(self, seed: int) -> None:
+        """Seed Python, NumPy, and torch on the host and on every device."""
+        random.seed(seed)
+        numpy.random.seed(seed % 2**32)
+        torch.manual_seed(seed)
+
+    def seed_device(self, seed: int) -> None:
+        """Seed the current device's generator alone. It runs at every step, so it must be cheap."""
+        torch.manual_seed(seed)
+
+    def empty_cache(self) -> None:  # noqa: B027
+        """Give cached, unused memory back, where the backend keeps any."""
+
+    def reset_peak_memory(self) -> None:  # noqa: B027
+        """Restart `max_memory_allocated` from the memory now in use, where the backend can."""
+
+    def set_compile_mode(self, jit_compile: bool = True) -> None:  # noqa: B027
+        """Choose between compiling operators online and prebuilt ones, where the backend has both."""
+
+    def set_tf32(self, enabled: bool) -> None:  # noqa: B027
+        """Let fp32 matrix products round their inputs, where `capabilities.tf32` says they can."""
+
+    def tune_process(self) -> None:  # noqa: B027
+        """Apply process-wide settings that speed training. Called only in a process that accel owns."""
+
+    def versions(self) -> dict[str, str]:
+        """Versions of the vendor's software, for `accel doctor`."""
+        return {}
+
+    def communication_backend_name(self) -> str:
+        return self.capabilities.collective_backend
+
+    def process_group_backend(self) -> str:
+        """The `backend` argument of `init_process_group`, serving both host and device tensors."""
+        if self.device_type == "cpu":
+            return self.communication_backend_name()
+        return f"cpu:gloo,{self.device_type}:{self.communication_backend_name()}"
+
+    def is_bf16_supported(self) -> bool:
+        return "bf16" in self.capabilities.dtypes
+
+    def is_fp16_supported(self) -> bool:
+        return "fp16" in self.capabilities.dtypes
+
+    def is_out_of_memory(self, error: BaseException) -> bool:
+        if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+            return True
+        said = str(error).lower() if isinstance(error, RuntimeError) else ""
+        return "out of memory" in said or "can't allocate memory" in said
+
+    def autocast(self, precision: str) -> AbstractContextManager[Any]:
+        """Run matrix products in "bf16" or "fp16". "fp32" changes nothing."""
+        if precision == "fp32":
+            return nullcontext()
+        if precision not in ("bf16", "fp16"):
+            raise SettingsError(f"autocast takes 'fp32', 'bf16' or 'fp16', not {precision!r}.")
+        if precision not in self.capabilities.dtypes:
+            raise BackendError(
+                f"{self.capabilities.hardware} has no {precision}. Use a precision that `accel plan` offers."
+            )
+        return torch.autocast(self.device_type, dtype=DTYPES[precision])
+
+    def grad_scaler(self, **options: Any) -> torch.amp.GradScaler:
+        """The gradient scaler that knows how this hardware overflows. Takes `GradScaler`'s keywords."""
+        return torch.amp.GradScaler(self.device_type, **options)
+
+    def kernel(self, name: str) -> Callable[..., Any] | None:
+        """This backend's fused form of an operation in `accel.ops`, or None to use the portable one."""
+        return None
+
+    def fused_optimizer(self, kernel: str, groups: list[dict[str, Any]], **options: Any) -> torch.optim.Optimizer:
+        """Build an optimizer kernel that belongs to this backend's own library."""
+        raise BackendError(f"The {self.name} backend has no optimizer kernel {kernel!r}.")
+
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        mask: Mask | None = None,
+        *,
+        scale: float | None = None,
+        dropout: float = 0.0,
+    ) -> Tensor:
+        """Attention over [B, heads, S, D]. `k` and `v` may have fewer heads, shared by groups of queries.
+
+        `scale` defaults to 1/√D. A query that may see nothing yields zeros.
+        """
+        mask = check_attention_inputs(q, k, v, mask)
+        return self._attend(q, k, v, mask, q.shape[-1] ** -0.5 if scale is None else scale, dropout)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, dropout: float) -> Tensor:
+        """Override to use a vendor's kernel. The inputs have been checked."""
+        return sdpa_attention(q, k, v, mask, scale, dropout)
+
+    def attention_mask(self, mask: Mask, q_len: int, k_len: int, dtype: torch.dtype | None = None) -> Tensor:
+        """`mask` as a dense 4-D tensor in this backend's format, for code that takes no `Mask`."""
+        format = self.capabilities.mask_format
+        if format == "additive" and dtype is not None and not dtype.is_floating_point:
+            raise MaskError(f"The {self.name} backend's masks are additive, so {dtype} cannot hold them.")
+        return mask.render(format, q_len, k_len, self.device, dtype or torch.float32)
+
+    def __repr__(self) -> str:
+        return f"<{self.name} accelerator: {self.capabilities.hardware}>"

@@ -1,0 +1,70 @@
+"""This process's place in a job, read from whichever launcher started it."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from accel.errors import SettingsError
+
+# Per launcher, the variables for rank, world size, local rank and local world size.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
+)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_world_size: int = 1
+
+
+def current_ranks() -> Ranks:
+    """From the launcher's variables, or from a process group that the script set up by itself."""
+    ranks = ranks_from(os.environ)
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_available() and dist.is_initialized():
+        rank, world_size = dist.get_rank(), dist.get_world_size()
+        if (rank, world_size) != (ranks.rank, ranks.world_size):
+            return Ranks(rank, world_size, rank, world_size)
+    return ranks
+
+
+def ranks_from(environment: Mapping[str, str]) -> Ranks:
+    for rank_key, world_key, local_key, local_world_key in _LAUNCHERS:
+        if rank_key not in environment or world_key not in environment:
+            continue
+        # A batch script has Slurm's variables too, but it is one process: only srun starts a step.
+        if rank_key == "SLURM_PROCID" and "SLURM_JOB_ID" in environment and "SLURM_STEP_ID" not in environment:
+            continue
+        rank, world_size = _number(environment, rank_key), _number(environment, world_key)
+        if rank >= world_size:
+            raise SettingsError(
+                f"{rank_key}={rank} is outside {world_key}={world_size}. Ranks count from 0; "
+                "unset both to run one process."
+            )
+        local_key = _first_set(environment, local_key, "SLURM_LOCALID") or rank_key
+        local_world_key = (
+            _first_set(environment, local_world_key, "LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE") or world_key
+        )
+        return Ranks(rank, world_size, _number(environment, local_key), _number(environment, local_world_key))
+    return Ranks()
+
+
+def _first_set(environment: Mapping[str, str], *keys: str) -> str | None:
+    return next((key for key in keys if key in environment), None)
+
+
+def _number(environment: Mapping[str, str], key: str) -> int:
+    # Slurm writes four tasks on each of two nodes as "4(x2)".
+    match = re.fullmatch(r"\s*(\d{1,9})([(,].*)?\s*", environment[key])
+    if not match:
+        raise SettingsError(f"{key}={environment[key]!r} is not a whole number. Correct it or unset it.")
+    return int(match[1])

@@ -1,0 +1,43 @@
+"""The errors a user can put right. Each message says what happened, why, and what to do."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class AccelError(Exception):
+    """Base of accel's errors. The command prints the message without a traceback and exits 2."""
+
+
+class BackendError(AccelError):
+    """A backend is unknown, missing or unusable."""
+
+
+class SettingsError(AccelError, ValueError):
+    """A setting, or a combination of settings, cannot work."""
+
+
+class MaskError(AccelError, ValueError):
+    """A mask has the wrong shape, dtype or format."""
+
+
+class DataError(AccelError):
+    """An input file or batch cannot be read or is unfit for the task."""
+
+
+class ModelError(AccelError, ValueError):
+    """A model cannot be built, loaded or called as asked."""
+
+
+class CheckpointError(AccelError):
+    """A checkpoint cannot be written, or does not belong to this model."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint's files are missing, cut short or altered."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """Return " Did you mean 'x'?" for the nearest known word, or "" when none is near."""
+    by_lower = {name.lower(): name for name in known}
+    nearest = get_close_matches(word.lower()[:200], by_lower, n=1)
+    return f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""

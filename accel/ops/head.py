@@ -1,0 +1,14 @@
+"""The projection onto the vocabulary."""
+
+from torch import Tensor, nn
+
+from accel import ops
+
+
+class VocabularyHead(nn.Linear):
+    """Given targets it returns their mean loss, which needs no whole matrix of logits."""
+
+    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
+        if targets is None:
+            return super().forward(hidden)
+        return ops.linear_cross_entropy(hidden, self.weight, self.bias, targets)

@@ -1,0 +1,1 @@
+"""Settings in, a plan out. No tensors and no devices."""

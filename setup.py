@@ -1,0 +1,53 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+ROOT = Path(__file__).parent
+VERSION = re.findall(r'__version__ = "(.+)"', (ROOT / "accel/__init__.py").read_text("utf-8"))[0]
+
+setup(
+    name="accel-hal",
+    version=VERSION,
+    description="One PyTorch codebase that trains on NVIDIA CUDA, Huawei Ascend NPU and CPU",
+    long_description=(ROOT / "README.md").read_text("utf-8"),
+    long_description_content_type="text/markdown",
+    license="MIT",
+    python_requires=">=3.10",
+    # models/ and launchers/ install through the links in accel/, never under their bare names.
+    packages=find_packages(include=["accel", "accel.*"]),
+    package_data={"": ["py.typed", "*.cpp", "*.h"]},
+    install_requires=[
+        "torch>=2.11",
+        "huggingface_hub",
+        "matplotlib",
+        "numpy",
+        "packaging",
+        "psutil",
+        "safetensors",
+        "tokenizers",
+        "tqdm",
+    ],
+    extras_require={
+        "deepspeed": ["deepspeed>=0.20,<0.21", "ninja"],
+        "npu": ["torch-npu"],
+        "tensorboard": ["tensorboard"],
+        "transformers": ["transformers"],
+        "wandb": ["wandb"],
+        "dev": [
+            "accel-hal[deepspeed,tensorboard,transformers,wandb]",
+            "hypothesis",
+            "mypy",
+            "pytest",
+            "pytest-timeout",
+            "ruff",
+            "setuptools",
+            "types-psutil",
+            "types-tqdm",
+            "wheel",
+        ],
+    },
+    entry_points={
+        "console_scripts": ["accel = accel.launchers.cli:main"],
+    },
+)

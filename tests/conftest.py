@@ -1,0 +1,32 @@
+import os
+from pathlib import Path
+
+import pytest
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def unavailable(reason):
+    """Skip on a developer's machine; in CI a missing resource is a failure."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    if not SHARED_DATA.is_dir():
+        unavailable("needs the data folder ../shared/data beside the checkout")
+    return SHARED_DATA
+
+
+@pytest.fixture(scope="session")
+def hub_model():
+    """A function from a Hugging Face name to its downloaded folder."""
+    from huggingface_hub import snapshot_download
+
+    def download(name):
+        try:
+            return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model*.safetensors"]))
+        except Exception as error:
+            unavailable(f"needs {name} from the Hugging Face hub: {type(error).__name__}")
+
+    return download
