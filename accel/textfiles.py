@@ -1,0 +1,189 @@
+"""Text files as people save them, read in a stream. Whatever the encoding, lines end in "\\n"."""
+
+import codecs
+import gzip
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+
+from accel.errors import DataError
+
+MAX_LINE = 4 * 2**20  # characters
+_BLOCK = 2**18
+
+# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF8, "utf-8"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+)
+_OTHER_FORMATS = (
+    (rb"PK\x03\x04", "a zip archive or an Office file. Unpack it, or save it as text or CSV"),
+    (rb"\xd0\xcf\x11\xe0", "an Office file. Save it as text or CSV"),
+    (rb"%PDF-\d", "a PDF file. Extract its text first"),
+    (rb"PAR1\x15", "a Parquet file. Convert it to JSON Lines or CSV"),
+    (rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd", "compressed, but not with gzip. Unpack it first"),
+    (rb"(?s:.{257})ustar[\0 ]", "a tar archive. Unpack it first"),
+    (rb"version https://git-lfs", "a Git LFS pointer, not the file itself. Run `git lfs pull`"),
+)
+_CONTROLS = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")
+
+
+class TextFile:
+    """UTF-8, UTF-16, UTF-32 or Windows-1252, gzipped or not, with any line ending."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.encoding: str | None = None  # None while everything read is ASCII
+        self.bytes_read = 0  # on disk, for progress bars
+        self._line = 1
+
+    def chunks(self) -> Iterator[str]:
+        """The text in pieces of bounded size, cut anywhere."""
+        self._line, held = 1, ""
+        for text in self._decoded():
+            text = held + text
+            # The next piece may bring a "\r"'s "\n"; DOS's end-of-file mark counts only at the very end.
+            held = text[len(text[:-2]) + len(text[-2:].rstrip("\r\x1a")) :]
+            text = _unix_lines(text[: len(text) - len(held)])
+            if (nul := text.find("\0")) >= 0:
+                raise self._error(
+                    text[:nul], "holds a NUL byte, so it is binary or damaged. Give a text file"
+                )
+            self._line += text.count("\n")
+            if text:
+                yield text
+        if held := held.rstrip("\x1a"):
+            yield _unix_lines(held)
+
+    def lines(self) -> Iterator[str]:
+        """Each line without its ending. One longer than MAX_LINE is refused before the rest is read."""
+        number, rest = 1, ""
+        for chunk in self.chunks():
+            lines = (rest + chunk).split("\n")
+            if len(lines[0]) > MAX_LINE:
+                raise DataError(
+                    f"{self.path}, line {number}: longer than the limit of {MAX_LINE:,} characters. "
+                    "Put each record on a line of its own."
+                )
+            rest = lines.pop()
+            number += len(lines)
+            yield from lines
+        if rest:
+            yield rest
+
+    def _blocks(self) -> Iterator[bytes]:
+        try:
+            with open(self.path, "rb") as file:
+                packed = file.peek(2)[:2] == b"\x1f\x8b"
+                stream = gzip.GzipFile(fileobj=file) if packed else file
+                while block := stream.read(_BLOCK):
+                    self.bytes_read = file.tell() if file.seekable() else 0
+                    yield block
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise DataError(f"{self.path} is a damaged gzip file ({error}). Copy or pack it again.") from None
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise DataError(f"Cannot read {self.path}: {cause}. Check the path.") from None
+
+    def _decoded(self) -> Iterator[str]:
+        blocks = self._blocks()
+        head = self._recognise(next(blocks, b""))
+        decoder = None
+        for block in chain([head], filter(None, blocks), [None]):
+            data = block or b""
+            if self.encoding is None:
+                if data.isascii():
+                    yield data.decode("ascii")
+                    continue
+                # Look ahead, since one block may end in the middle of its only non-ASCII character.
+                data += next(blocks, b"")
+                self.encoding = self._eight_bit_encoding(data)
+            decoder = decoder or codecs.getincrementaldecoder(self.encoding)()
+            try:
+                yield decoder.decode(data, final=block is None)
+            except UnicodeDecodeError as error:
+                raise self._error(
+                    error.object[: error.start].decode(self.encoding, "replace"),
+                    f"byte 0x{error.object[error.start]:02X} is not valid {self.encoding.upper()}, which the "
+                    "text before it is. Repair that line, or save the file as UTF-8",
+                ) from None
+
+    def _recognise(self, head: bytes) -> bytes:
+        """Set the encoding if the first block shows it, and return that block without its mark."""
+        for pattern, what in _OTHER_FORMATS:
+            if re.match(pattern, head):
+                raise DataError(f"{self.path} is {what}.")
+        self.encoding = None
+        for mark, encoding in _MARKS:
+            if head.startswith(mark):
+                self.encoding = encoding
+                while head.startswith(mark):
+                    head = head[len(mark) :]
+                return head
+        self.encoding = _unmarked_utf16(head[:8192])
+        sample = head[:8192].decode(self.encoding or "latin-1", "replace")
+        if len(_CONTROLS.findall(sample)) > 2 + len(sample) / 50:
+            raise DataError(f"{self.path} is a binary file, not text. Check the path.")
+        return head
+
+    def _eight_bit_encoding(self, data: bytes) -> str:
+        text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(data, len(data) < _BLOCK)
+        invalid = len(re.findall("[\udc80-\udcff]", text))
+        if not invalid:
+            return "utf-8"
+        valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
+        if valid * 2 >= invalid:
+            return "utf-8"  # damaged or mixed: the decoder will name the line
+        # Western text has accents here and there; Cyrillic, Greek and Chinese code pages fill whole words.
+        runs = re.findall(rb"[\x80-\xff]+", data.replace(b"\xa0", b" "))
+        if sum(len(run) for run in runs if len(set(run)) > 3) * 3 > sum(map(len, runs)):
+            raise DataError(
+                f"{self.path} is neither UTF-8 nor Windows-1252, and its code page cannot be guessed. "
+                "Convert it, for example with `iconv -f GBK -t UTF-8`."
+            )
+        return "windows-1252"
+
+    def _error(self, text_before: str, cause: str) -> DataError:
+        line = self._line + _unix_lines(text_before).count("\n")
+        return DataError(f"{self.path}, line {line}: {cause}.")
+
+
+def read_text(path: str | os.PathLike[str], limit_bytes: int) -> str:
+    """A whole small file. The limit is on its text as UTF-8, so a gzip bomb stops there too."""
+    pieces, size = [], 0
+    for chunk in TextFile(path).chunks():
+        size += len(chunk.encode())
+        if size > limit_bytes:
+            raise DataError(
+                f"{path} is larger than the limit of {limit_bytes:,} bytes. Is it the right file?"
+            )
+        pieces.append(chunk)
+    return "".join(pieces)
+
+
+def _unix_lines(text: str) -> str:
+    if "\r" not in text:
+        return text
+    # "\r\r\n" is what Python's csv module writes on Windows when newline="" is forgotten.
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _unmarked_utf16(sample: bytes) -> str | None:
+    """Spaces and line ends put zero bytes on one side of UTF-16's pairs, in any script."""
+    if b"\0" not in sample:
+        return None
+    readings = {name: sample.decode(name, "ignore") for name in ("utf-16-le", "utf-16-be")}
+    ascii_count = {name: len(re.findall("[\t\n\r -~]", text)) for name, text in readings.items()}
+    best, other = sorted(readings, key=ascii_count.__getitem__, reverse=True)
+    stray_nul = (
+        sample.count(0) * 20 < len(sample) and sample.isascii() and b" " in sample.replace(b" \0", b"")
+    )
+    if not stray_nul and ascii_count[best] > max(4 * ascii_count[other], len(readings[best]) / 100):
+        return best
+    return None
