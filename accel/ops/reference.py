@@ -40,3 +40,36 @@ def linear_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, ta
     """The mean loss of `hidden` [N, H] through a head [V, H], over the `targets` [N] that are not IGNORED."""
     total = F.cross_entropy(F.linear(hidden, weight, bias).float(), targets, reduction="sum")
     return total / (targets != IGNORED).sum().clamp(min=1)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x, weight, bias)
+
+
+# The two steps of the chunked loss. They write in place and record no gradients.
+
+
+def multiply_into(out: Tensor, a: Tensor, b: Tensor, accumulate: bool) -> Tensor:
+    """Write `a @ b` into `out`, or add it. `out` may be of a wider dtype than `a` and `b`."""
+    if out.dtype != a.dtype:
+        return out.add_(a @ b) if accumulate else out.copy_(a @ b)
+    return out.addmm_(a, b) if accumulate else torch.mm(a, b, out=out)
+
+
+def cross_entropy_rows(logits: Tensor, targets: Tensor, scale: Tensor | None) -> Tensor:
+    """Each row's fp32 loss, zero where its target is IGNORED. `logits` [N, V] is overwritten.
+
+    Given a 0-d `scale`, `logits` becomes the gradient of `scale` times the sum of the losses.
+    """
+    kept = (targets != IGNORED)[:, None]
+    index = targets[:, None] * kept
+    wide = logits.float()
+    wide.sub_(wide.amax(-1, keepdim=True))
+    chosen = wide.gather(1, index)
+    total = wide.exp_().sum(-1, keepdim=True)
+    if scale is not None:
+        share = scale * kept
+        wide.mul_(share / total).scatter_(1, index, share * (chosen.exp() / total - 1))
+        if wide is not logits:
+            logits.copy_(wide)
+    return (total.log() - chosen).masked_fill(~kept, 0)[:, 0]
