@@ -1,0 +1,1 @@
+"""The `accel` command: the training loop, tasks, data, trackers and process launch."""

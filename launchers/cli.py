@@ -1,0 +1,38 @@
+"""The `accel` command. Nothing heavy is imported until the command is known."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from accel.errors import AccelError
+from accel.launchers.flags import parse
+from accel.launchers.terminal import error_line
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit code: 2, after one message, for a mistake of the user's."""
+    try:
+        return run(sys.argv[1:] if argv is None else argv)
+    except AccelError as error:
+        print(error_line(error), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("accel: interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def run(argv: Sequence[str]) -> int:
+    """`main`, but errors are raised."""
+    for stream in (sys.stdout, sys.stderr):
+        if getattr(stream, "errors", None) == "strict" and hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        args = parse([str(word) for word in argv])
+    except SystemExit:  # After --help or --version.
+        return 0
+    return import_module(f"accel.launchers.commands.{args.command}").run(args)

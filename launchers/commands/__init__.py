@@ -1,0 +1,1 @@
+"""One module per command. `accel.launchers.cli` imports only the one that runs."""

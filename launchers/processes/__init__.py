@@ -1,0 +1,1 @@
+"""Starting a job of several processes, on one machine or many."""

@@ -1,0 +1,100 @@
+"""What runs in each rank: the user's program, with its error kept for the launcher to show once."""
+
+import json
+import os
+import runpy
+import sys
+import time
+import traceback
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import accel
+from accel.errors import AccelError
+from accel.launchers.terminal import error_line
+
+# How many times the job has been started again. Set only in ranks of accel's own launcher.
+ATTEMPT_VARIABLE = "ACCEL_ATTEMPT"
+# Imports the launcher's own copy of accel, whatever the working folder holds.
+_BOOTSTRAP = (
+    "import sys; sys.path.insert(0, sys.argv.pop(1)); from accel.launchers.processes import rank; rank.main()"
+)
+
+
+@dataclass(frozen=True, order=True)
+class Failure:
+    time: float
+    code: int
+    message: str
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+
+def python_arguments(errors: Path, program: tuple[str, ...], redirect_cuda: bool) -> list[str]:
+    package_root = str(Path(accel.__file__).parents[1])
+    mode = "redirect" if redirect_cuda else "plain"
+    return ["-u", "-c", _BOOTSTRAP, package_root, str(errors), str(os.getpid()), mode, *program]
+
+
+def recorded_failures(errors: Path) -> list[Failure]:
+    return sorted(Failure(**json.loads(path.read_text())) for path in errors.glob("*.json"))
+
+
+def main() -> None:
+    errors, launcher, mode, *program = sys.argv[1:]
+    if os.getppid() != int(launcher):
+        sys.exit("accel: the launcher is gone")
+    del sys.path[0]
+    sys.path[:] = [entry for entry in sys.path if entry]
+    rank = os.environ["RANK"]
+    try:
+        _run(program, mode == "redirect")
+        return
+    except SystemExit as exit:
+        if not exit.code:
+            return
+        code = exit.code % 256 or 1 if isinstance(exit.code, int) else 1
+        said = "" if isinstance(exit.code, int) else f"{exit.code}\n"
+        failure = Failure(time.time(), code, f"{said}accel: rank {rank} exited with code {code}.")
+    except KeyboardInterrupt:
+        failure = Failure(time.time(), 130, "accel: interrupted")
+    except Exception as error:
+        failed_at = time.time()
+        # In a user's script, the line that made the mistake is half of the message.
+        if isinstance(error, AccelError) and program[:2] == ["-m", "accel"]:
+            failure = Failure(failed_at, 2, error_line(error))
+        else:
+            code = 2 if isinstance(error, AccelError) else 1
+            failure = Failure(failed_at, code, f"{_users_traceback(error)}accel: rank {rank} failed first.")
+    try:
+        partial = Path(errors, f"{rank}.partial")
+        partial.write_text(failure.to_json())
+        partial.rename(partial.with_suffix(".json"))
+    except OSError:
+        print(failure.message, file=sys.stderr)
+    sys.exit(failure.code)
+
+
+def _run(program: list[str], redirect_cuda: bool) -> None:
+    if redirect_cuda:
+        accel.redirect_cuda()
+    if program[:2] == ["-m", "accel"]:
+        from accel.launchers.cli import run
+
+        sys.exit(run(program[2:]))
+    if program[0] == "-m":
+        sys.argv = program[1:]
+        sys.path.insert(0, os.getcwd())
+        runpy.run_module(program[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv = program
+        sys.path.insert(0, str(Path(program[0]).resolve().parent))
+        runpy.run_path(os.path.abspath(program[0]), run_name="__main__")
+
+
+def _users_traceback(error: Exception) -> str:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
