@@ -49,5 +49,7 @@ setup(
     },
     entry_points={
         "console_scripts": ["accel = accel.launchers.cli:main"],
+        # Named after its module, so that `-p accel.testing.plugin` loads it once, installed or not.
+        "pytest11": ["accel.testing.plugin = accel.testing.plugin"],
     },
 )
