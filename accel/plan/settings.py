@@ -15,14 +15,18 @@ class Settings:
 
     model: str = _setting("gpt2", "model", "model family", choices=("gpt2", "neox", "internlm", "bert"))
     preset: str | None = _setting(None, "model", "a named size, such as GPT2_1B")
-    from_: str | None = _setting(None, "model", "a Hugging Face folder or name, or a run folder, to start from")
+    from_: str | None = _setting(
+        None, "model", "a Hugging Face folder or name, or a run folder, to start from"
+    )
     layers: int | None = _setting(None, "model", "transformer blocks", least=1)
     hidden: int | None = _setting(None, "model", "model width", least=1)
     heads: int | None = _setting(None, "model", "attention heads", least=1)
     kv_heads: int | None = _setting(None, "model", "key and value heads, for grouped queries", least=1)
     seq_len: int | None = _setting(None, "model", "tokens in a row", least=1)
     dropout: float | None = _setting(None, "model", "dropout probability (default 0)", least=0, below=1)
-    soft_prompt: int = _setting(0, "model", "train this many prompt vectors and freeze the rest", least=0, bare=10)
+    soft_prompt: int = _setting(
+        0, "model", "train this many prompt vectors and freeze the rest", least=0, bare=10
+    )
     soft_prompt_init: str | None = _setting(None, "model", "text whose embeddings start the soft prompt")
 
     task: str | None = _setting(
@@ -33,7 +37,11 @@ class Settings:
     )
     data: tuple[str, ...] = _setting((), "data", "files, folders or globs")
     split: tuple[float, float, float] = _setting(
-        (90.0, 5.0, 5.0), "data", "shares of the data, in file order", least=0, names=("TRAIN", "VALID", "TEST")
+        (90.0, 5.0, 5.0),
+        "data",
+        "shares of the data, in file order",
+        least=0,
+        names=("TRAIN", "VALID", "TEST"),
     )
     tokenizer: str | None = _setting(None, "data", "bytes, chars, or a Hugging Face name or folder")
     text_column: str = _setting("text", "data", "the column or key that holds the text")
@@ -52,7 +60,15 @@ class Settings:
         "auto",
         "optimizer",
         "implementation of the update rule",
-        choices=("auto", "multi-tensor", "torch-fused", "apex-fused", "npu-fused", "deepspeed-fused", "deepspeed-cpu"),
+        choices=(
+            "auto",
+            "multi-tensor",
+            "torch-fused",
+            "apex-fused",
+            "npu-fused",
+            "deepspeed-fused",
+            "deepspeed-cpu",
+        ),
     )
     lr: float = _setting(1e-3, "optimizer", "peak learning rate", least=0)
     min_lr: float = _setting(0.0, "optimizer", "rate at the end of a linear or cosine schedule", least=0)
@@ -64,7 +80,9 @@ class Settings:
     betas: tuple[float, float] = _setting(
         (0.9, 0.999), "optimizer", "decay of the two moments", least=0, below=1, names=("B1", "B2")
     )
-    eps: float | None = _setting(None, "optimizer", "added to the denominator (1e-8; bert-adam 1e-6)", least=0)
+    eps: float | None = _setting(
+        None, "optimizer", "added to the denominator (1e-8; bert-adam 1e-6)", least=0
+    )
     bias_correction: bool = _setting(True, "optimizer", "correct the moments' start from zero")
     min_coeff: float = _setting(0.01, "optimizer", "LAMB's smallest trust ratio", least=0)
     max_coeff: float = _setting(10.0, "optimizer", "LAMB's largest trust ratio", least=0)
@@ -114,7 +132,9 @@ class Settings:
     eval_every: int = _setting(0, "run", "steps between validations; 0 for the last step only", least=0)
     keep: int = _setting(3, "run", "checkpoints to keep", least=1)
     max_restarts: int = _setting(0, "run", "times to resume by itself after a rank dies", least=0)
-    tracker: tuple[str, ...] = _setting((), "run", "where else to send metrics", choices=("tensorboard", "wandb"))
+    tracker: tuple[str, ...] = _setting(
+        (), "run", "where else to send metrics", choices=("tensorboard", "wandb")
+    )
     job_name: str | None = _setting(None, "run", "the run's name in a tracker (default: the folder's)")
     wandb_project: str = _setting("accel", "run", "wandb project")
     wandb_group: str | None = _setting(None, "run", "wandb group, with one run per rank")

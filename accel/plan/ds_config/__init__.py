@@ -1,0 +1,1 @@
+"""DeepSpeed's config files, read into accel's settings without DeepSpeed."""

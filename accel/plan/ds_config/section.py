@@ -1,0 +1,117 @@
+"""Walking a DeepSpeed config so that no key goes unaccounted for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from accel.errors import SettingsError, suggest
+from accel.plan.ds_config.keys import NO_EFFECT, REFUSED
+from accel.plan.values import checked, scalar, shown
+
+AUTO = "auto"
+
+
+@dataclass
+class DeepSpeedConfig:
+    """What one config says. Keys are dotted paths."""
+
+    name: str
+    # Setting to (value, key).
+    values: dict[str, tuple[Any, str]] = field(default_factory=dict)
+    # Setting to (value, reason): what DeepSpeed would do where the file is silent.
+    implied: dict[str, tuple[Any, str]] = field(default_factory=dict)
+    # Setting to the key that is "auto".
+    automatic: dict[str, str] = field(default_factory=dict)
+    scheduler: str | None = None
+    # The scheduler's parameters that are no setting.
+    scheduler_options: dict[str, Any] = field(default_factory=dict)
+    # Key to value, which may be "auto".
+    passed_on: dict[str, Any] = field(default_factory=dict)
+    # Key to reason.
+    no_effect: dict[str, str] = field(default_factory=dict)
+
+
+class Section:
+    """One object of the config. Reading a key accounts for it, and `close` deals with the others."""
+
+    def __init__(self, config: DeepSpeedConfig, path: str, content: Any) -> None:
+        if not isinstance(content, Mapping):
+            raise SettingsError(f"{path} in {config.name} takes an object in {{ }}, not {shown(content)}.")
+        self.config = config
+        self.path = path
+        self.content = content
+        self._read: set[str] = set()
+
+    def key(self, name: str) -> str:
+        return f"{self.path}.{name}" if self.path else name
+
+    def label(self, name: str) -> str:
+        return f"{self.key(name)} in {self.config.name}"
+
+    def raw(self, name: str) -> Any:
+        self._read.add(name)
+        value = self.content.get(name)
+        return AUTO if isinstance(value, str) and value.strip().lower() == AUTO else value
+
+    def get(self, name: str, kind: type, **rules: Any) -> Any:
+        """The checked value, or AUTO, or None where the key is absent."""
+        value = self.raw(name)
+        return value if value is None or value is AUTO else scalar(kind, value, self.label(name), rules)
+
+    def honour(self, name: str, setting: str, otherwise: Any = None) -> None:
+        """Read a key into a setting. `otherwise` is DeepSpeed's default."""
+        value = self.raw(name)
+        if value is AUTO:
+            self.config.automatic.setdefault(setting, self.key(name))
+        elif value is not None:
+            self.assign(name, setting, checked(setting, value, self.label(name)))
+        elif otherwise is not None:
+            self.imply(
+                setting, otherwise, f"DeepSpeed's default, as {self.config.name} has no {self.key(name)}"
+            )
+
+    def assign(self, name: str, setting: str, value: Any) -> None:
+        self.config.values[setting] = (value, self.key(name))
+
+    def imply(self, setting: str, value: Any, reason: str) -> None:
+        self.config.implied[setting] = (value, reason)
+
+    def pass_on(self, name: str, kind: type, **rules: Any) -> None:
+        if (value := self.get(name, kind, **rules)) is not None:
+            self.config.passed_on[self.key(name)] = value
+
+    def ignore(self, name: str, reason: str) -> None:
+        if self.raw(name) is not None:
+            self.config.no_effect[self.key(name)] = reason
+
+    @contextmanager
+    def section(self, name: str) -> Iterator[Section]:
+        """The object under a key, empty where it is absent."""
+        content = self.raw(name)
+        child = Section(self.config, self.key(name), {} if content is None else content)
+        yield child
+        child.close()
+
+    def close(self) -> None:
+        table = "bf16" if self.path == "bfloat16" else self.path
+        refused, no_effect = REFUSED.get(table, {}), NO_EFFECT.get(table, {})
+        for name, value in self.content.items():
+            if name in self._read or str(name).startswith(("_comment", "//")):
+                continue
+            if name in refused and _switched_on(value):
+                raise SettingsError(f"{self.label(name)} cannot be used: {refused[name]}. Remove the key.")
+            if name not in refused and name not in no_effect:
+                hint = suggest(str(name), [*self._read, *refused, *no_effect])
+                raise SettingsError(
+                    f"Unknown key {shown(self.key(str(name)))} in {self.config.name}.{hint} Correct it or remove it."
+                )
+            self.config.no_effect[self.key(name)] = no_effect.get(name, "it is switched off")
+
+
+def _switched_on(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return value.get("enabled", True) not in (False, AUTO)
+    return value not in (None, False, -1)

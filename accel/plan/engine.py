@@ -1,0 +1,196 @@
+"""Choosing the engine, the ZeRO stage and what is offloaded."""
+
+from accel.errors import SettingsError
+from accel.plan.draft import Draft
+from accel.plan.precision import dtype_of
+
+_LEAST_STAGE = {"none": 0, "optimizer": 1, "parameters": 3, "all": 3}
+_SHARDED = (
+    "nothing",
+    "optimizer state",
+    "optimizer state and gradients",
+    "optimizer state, gradients and weights",
+)
+_BUCKETS = ("bucket_mb", "message_size", "delay_allreduce", "find_unused_parameters")
+
+
+def choose_engine(draft: Draft) -> None:
+    if draft.settings.engine == "single" and draft.data_parallel > 1:
+        raise SettingsError(
+            f"{draft.wish('engine')} trains one copy of the model, and {draft.machine.world_size} ranks make "
+            f"{draft.data_parallel}. Use --engine ddp, or --nproc {draft.model_ranks}."
+        )
+    if draft.model_ranks > 1:
+        _under_mesh(draft)
+    else:
+        _match_stage_to_offload(draft)
+        if draft.settings.engine == "auto":
+            _choose_automatically(draft)
+        elif draft.settings.engine == "apex-ddp" and (problem := why_not(draft, "apex-ddp")):
+            draft.choose("engine", "ddp", f"in place of apex-ddp, with the same buckets and delay: {problem}")
+        _fit_sharding_to_engine(draft)
+    if problem := why_not(draft, draft.settings.engine):
+        raise SettingsError(
+            f"The {draft.settings.engine} engine cannot run here: {problem}. {_way_out(draft)}"
+        )
+    _check_buckets(draft)
+    if draft.settings.offload != "none" and draft.capabilities.host_memory:
+        draft.notes.append("Offload saves nothing here: the device's memory is the host's.")
+
+
+def why_not(draft: Draft, engine: str) -> str | None:
+    """Why an engine cannot run on this machine in the chosen precision, or None if it can."""
+    machine, dtype = draft.machine, dtype_of(draft.settings.precision)
+    problem = draft.capabilities.unsupported_engines.get(engine)
+    if not problem and engine == "deepspeed":
+        problem = machine.deepspeed.why_not("engine") or machine.deepspeed.why_not(dtype)
+    if not problem and engine == "apex-ddp":
+        problem = machine.apex.why_not("apex-ddp")
+    if not problem and engine in ("fsdp", "deepspeed") and dtype not in draft.capabilities.collective_dtypes:
+        problem = f"it sends {dtype} weights, which {draft.capabilities.collective_backend} cannot"
+    return problem.rstrip(".") if problem else None
+
+
+def _way_out(draft: Draft) -> str:
+    others = [engine for engine in ("ddp", "fsdp") if not why_not(draft, engine)]
+    if not others and draft.data_parallel > 1:
+        return f"Use --nproc {draft.model_ranks}."
+    lacks_dtype = (
+        draft.settings.engine == "deepspeed"
+        and dtype_of(draft.settings.precision) in draft.machine.deepspeed.lacks
+    )
+    return "Use --engine auto" + (", or --precision auto." if lacks_dtype else ".")
+
+
+def _plain_engine(draft: Draft) -> tuple[str, str]:
+    if draft.data_parallel > 1:
+        return "ddp", f"{draft.data_parallel} copies of the model each take a share of the rows"
+    return (
+        "single",
+        "one process" if draft.model_ranks == 1 else "the ranks hold one copy of the model between them",
+    )
+
+
+def _under_mesh(draft: Draft) -> None:
+    settings = draft.settings
+    mesh = " and ".join(
+        draft.wish(name) for name in ("pipeline", "tensor_parallel") if getattr(settings, name) > 1
+    )
+    alone = "or drop --pipeline and --tensor-parallel"
+    if settings.engine == "fsdp":
+        raise SettingsError(
+            f"{draft.wish('engine')} shards the weights that {mesh} already splits. Use --engine ddp --zero 1, {alone}."
+        )
+    if (settings.zero or 0) > 1:
+        raise SettingsError(
+            f"{draft.wish('zero')} cannot run with {mesh}: ZeRO 2 and 3 reduce gradients after every micro-batch, "
+            f"and a split model adds them up over the step. Use --zero 1, {alone}."
+        )
+    if settings.offload != "none":
+        raise SettingsError(
+            f"{draft.wish('offload')} cannot run with {mesh}. Use --offload none --zero 1, {alone}."
+        )
+    engine, reason = _plain_engine(draft)
+    if settings.engine not in ("auto", engine):
+        reason = (
+            f"in place of {settings.engine}: a split model runs on torch's pipeline and DTensor, and {reason}"
+        )
+    if settings.engine != engine:
+        draft.choose("engine", engine, reason)
+    if settings.zero and engine == "single":
+        draft.choose(
+            "zero", 0, f"{draft.wish('zero')} has no effect: one copy of the model leaves nothing to shard"
+        )
+    elif settings.zero is None:
+        draft.choose("zero", 0, "no sharding was asked for")
+
+
+def _match_stage_to_offload(draft: Draft) -> None:
+    settings, request = draft.settings, draft.request
+    least = _LEAST_STAGE[settings.offload]
+    if settings.zero is None or settings.zero >= least:
+        return
+    if draft.insisted("offload") and draft.insisted("zero"):
+        raise SettingsError(
+            f"{draft.wish('offload')} needs ZeRO stage {least}{' or more' * (least < 3)}, not "
+            f"{draft.wish('zero')}. Use --zero {least}, or --offload {'optimizer' if settings.zero else 'none'}."
+        )
+    if request.precedence("offload") > request.precedence("zero"):
+        draft.choose("zero", least, f"{draft.wish('offload')} needs it, and won over {draft.wish('zero')}")
+    else:
+        kept = "optimizer" if settings.zero and settings.offload == "all" else "none"
+        draft.choose(
+            "offload", kept, f"{draft.wish('offload')} needs ZeRO stage {least}, not {settings.zero}"
+        )
+
+
+def _choose_automatically(draft: Draft) -> None:
+    settings = draft.settings
+    wishes = [draft.wish("zero")] * (settings.zero is not None) + [draft.wish("offload")] * (
+        settings.offload != "none"
+    )
+    if not wishes:
+        return draft.choose("engine", *_plain_engine(draft))
+    problem = why_not(draft, "deepspeed")
+    if not problem:
+        return draft.choose("engine", "deepspeed", f"it runs {' and '.join(wishes)}")
+    worth_sharding = settings.offload != "none" or (settings.zero and draft.data_parallel > 1)
+    if worth_sharding and not why_not(draft, "fsdp"):
+        engine, reason = "fsdp", "it shards as ZeRO does"
+    else:
+        engine, reason = _plain_engine(draft)
+    draft.choose("engine", engine, f"{reason}; in place of deepspeed, which cannot run this: {problem}")
+
+
+def _fit_sharding_to_engine(draft: Draft) -> None:
+    settings = draft.settings
+    engine = settings.engine
+    if engine == "deepspeed":
+        if settings.zero is None and settings.offload == "none":
+            draft.choose("zero", 0, "no stage was asked for")
+        elif settings.zero is None:
+            draft.choose(
+                "zero", max(2, _LEAST_STAGE[settings.offload]), f"the usual stage for {draft.wish('offload')}"
+            )
+        return
+    stage = 3 if engine == "fsdp" else 0
+    offload = "all" if engine == "fsdp" and settings.offload != "none" else "none"
+    facts = {
+        "zero": (stage, f"{engine} shards {_SHARDED[stage]}"),
+        "offload": (
+            offload,
+            f"{engine} offloads {'everything or nothing' if engine == 'fsdp' else 'nothing'}",
+        ),
+    }
+    for name, (value, fact) in facts.items():
+        wanted = getattr(settings, name)
+        if wanted is None:
+            draft.choose(name, value, fact)
+        elif wanted != value and draft.insisted(name) and draft.request.settings.engine != "auto":
+            raise SettingsError(
+                f"{draft.wish(name)} cannot run on {draft.wish('engine')}: {fact}. "
+                f"Use --engine deepspeed, or --{name} {value}."
+            )
+        elif wanted != value:
+            draft.choose(name, value, f"in place of {draft.wish(name)}: {fact}, and the run is the same")
+
+
+def _check_buckets(draft: Draft) -> None:
+    settings = draft.settings
+    if settings.engine not in ("ddp", "apex-ddp"):
+        return draft.no_effect(f"the engine is {settings.engine}, not ddp", *_BUCKETS)
+    if draft.model_ranks > 1:
+        return draft.no_effect("a split model reduces once, after the last micro-batch", *_BUCKETS)
+    if settings.message_size and draft.request.asked("bucket_mb"):
+        raise SettingsError(
+            f"{draft.wish('bucket_mb')} and {draft.wish('message_size')} both size the buckets. Keep one."
+        )
+    if settings.message_size:
+        draft.choose(
+            "bucket_mb", settings.message_size * 4 / 2**20, f"{draft.wish('message_size')}, in fp32 gradients"
+        )
+    elif settings.engine == "apex-ddp":
+        elements = max(1, int(settings.bucket_mb * 2**20 / 4))
+        draft.choose("message_size", elements, f"{settings.bucket_mb:g} MiB of fp32 gradients")
+    if settings.delay_allreduce:
+        draft.no_effect("the reduction is delayed, and not in buckets", "bucket_mb", "message_size")

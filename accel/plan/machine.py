@@ -1,0 +1,53 @@
+"""The facts that a plan is made from."""
+
+from dataclasses import dataclass, field
+
+from accel.backends.capabilities import Capabilities, Library
+from accel.backends.host import host_memory
+from accel.backends.ranks import current_ranks
+from accel.backends.selection import select
+
+
+@dataclass(frozen=True)
+class Machine:
+    backend: str
+    backend_reason: str
+    capabilities: Capabilities
+    # Bytes on one device, and on one node's host.
+    device_memory: int
+    host_memory: int
+    world_size: int = 1
+    # Ranks and devices on one node.
+    local_size: int = 1
+    device_count: int = 1
+    apex: Library = field(default_factory=lambda: Library(problem="NVIDIA's apex is not installed"))
+    deepspeed: Library = field(default_factory=lambda: Library(problem="DeepSpeed is not installed"))
+    # The hardware's name under --for, or None for the machine at hand.
+    profile: str | None = None
+
+    @property
+    def memory_per_rank(self) -> int:
+        """Ranks that share a device, or the host, share its memory."""
+        sharing = -(-self.local_size // max(1, self.device_count)) if self.capabilities.host_memory else 1
+        return self.device_memory // sharing
+
+
+def describe(backend: str | None = None, nproc: int | None = None) -> Machine:
+    """The machine at hand: the job that this process is part of, or else one of `nproc` processes."""
+    from accel.backends import apex, deepspeed  # Adapters may load torch; the rest of the planner does not.
+
+    hw, reason = select(backend)
+    ranks = current_ranks()
+    launched = ranks.world_size > 1
+    return Machine(
+        backend=hw.name,
+        backend_reason=reason,
+        capabilities=hw.capabilities,
+        device_memory=hw.total_memory(),
+        host_memory=host_memory(),
+        world_size=ranks.world_size if launched else nproc or 1,
+        local_size=ranks.local_world_size if launched else nproc or 1,
+        device_count=hw.device_count(),
+        apex=apex.probe(),
+        deepspeed=deepspeed.probe(hw.capabilities, hw.device_type),
+    )

@@ -1,0 +1,84 @@
+"""The pure function from facts and settings to a plan."""
+
+from accel.plan.batch import choose_batch
+from accel.plan.draft import Draft
+from accel.plan.ds_config.passed_on import choose_passed_on, nested
+from accel.plan.engine import choose_engine
+from accel.plan.machine import Machine
+from accel.plan.mesh import check_ranks, choose_mesh
+from accel.plan.optimizer import choose_optimizer, choose_schedule
+from accel.plan.plan import Choice, Plan
+from accel.plan.precision import check_precision_settings, choose_precision
+from accel.plan.resolve import Request
+from accel.plan.shape import ModelShape
+from accel.plan.values import FIELDS
+
+_ALWAYS_SHOWN = (
+    *("backend", "precision", "engine", "zero", "offload", "pipeline", "tensor_parallel"),
+    *("batch", "micro_batch", "accumulation", "steps"),
+    *("optimizer", "optimizer_kernel", "lr", "schedule", "warmup", "weight_decay", "clip"),
+)
+_PLANNED_GROUPS = ("training", "optimizer", "hardware", "parallel")
+_MASK_MEANINGS = {
+    "additive": "a mask that is added to the scores",
+    "bool-keep": "booleans, True where a key may be seen",
+    "bool-hide": "booleans, True where a key is hidden",
+}
+
+
+def make_plan(request: Request, machine: Machine, shape: ModelShape | None = None) -> Plan:
+    """Decide everything, or raise SettingsError with the fix. Without a shape there is no memory estimate."""
+    draft = Draft(request, machine, shape)
+    simulation = "; a simulation on the CPU" * machine.capabilities.simulated
+    draft.choose("backend", machine.backend, machine.backend_reason + simulation)
+    check_ranks(draft)
+    choose_precision(draft)
+    choose_mesh(draft)
+    choose_engine(draft)
+    choose_batch(draft)
+    check_precision_settings(draft)
+    choose_optimizer(draft)
+    schedule = choose_schedule(draft)
+    passed_on = choose_passed_on(draft)
+    return Plan(
+        settings=draft.settings,
+        choices=_choices(draft) | passed_on,
+        schedule=schedule,
+        world_size=machine.world_size,
+        parameters=shape.parameters if shape else None,
+        notes=_notes(draft),
+        passed_on=nested(passed_on),
+        machine=machine,
+        shape=shape,
+    )
+
+
+def _choices(draft: Draft) -> dict[str, Choice]:
+    request, capabilities = draft.request, draft.capabilities
+    automatic = request.deepspeed.automatic if request.deepspeed else {}
+    others = [
+        name
+        for name, field in FIELDS.items()
+        if field.metadata["group"] in _PLANNED_GROUPS
+        and (name in draft.reasons or name in automatic or request.asked(name))
+    ]
+    choices = {
+        name: Choice(getattr(draft.settings, name), draft.reason(name)) for name in (*_ALWAYS_SHOWN, *others)
+    }
+    meaning = _MASK_MEANINGS[capabilities.mask_format]
+    choices["mask_format"] = Choice(
+        capabilities.mask_format, f"attention on {draft.machine.backend} takes {meaning}"
+    )
+    return choices
+
+
+def _notes(draft: Draft) -> tuple[str, ...]:
+    request = draft.request
+    won = [f"{request.origin(name)} won over {loser}." for name, loser in request.overridden.items()]
+    idle = []
+    for reason, origins in draft.idle.items():
+        file = f" in {request.deepspeed.name}" if request.deepspeed else ""
+        shared = file if all(origin.endswith(file) for origin in origins) else ""
+        names = ", ".join(origin.removesuffix(shared) for origin in origins)
+        idle.append(f"{names}{shared} {'has' if len(origins) == 1 else 'have'} no effect: {reason}.")
+    return (*won, *draft.notes, *idle)
