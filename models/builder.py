@@ -1,0 +1,328 @@
+"""Building a model whole, as a skeleton, or one weight at a time."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from accel.backends.ranks import current_ranks
+from accel.backends.reporting import print_rank_0, see_memory_usage
+from accel.errors import ModelError
+from accel.models.bert import Bert
+from accel.models.config import TASKS, ModelConfig, make_config
+from accel.models.gpt2 import GPT2
+from accel.models.huggingface.reading import Pretrained
+from accel.models.internlm import InternLM
+from accel.models.neox import NeoX
+from accel.models.transformer import Transformer
+
+if TYPE_CHECKING:
+    from accel.checkpoint import Checkpoint
+    from accel.plan.settings import Settings
+
+_FAMILIES: dict[str, Callable[[ModelConfig], Transformer]] = {
+    "gpt2": GPT2,
+    "neox": NeoX,
+    "internlm": InternLM,
+    "bert": Bert,
+}
+_PROMPT = "embedding.prompt.vectors"
+_DEVIATION = 0.02
+# Pretrained models allow rows that few machines can train on.
+_LONGEST_DEFAULT_ROW = 1024
+
+
+class Weights(Protocol):
+    """Stored weights, under our parameter names."""
+
+    def provides(self, name: str) -> bool: ...
+
+    def weight(self, name: str) -> Tensor: ...
+
+
+class ModelBuilder:
+    """Call it for a model. Each weight comes from the first source that has it, else from (seed, name)."""
+
+    def __init__(
+        self, config: ModelConfig, sources: Sequence[Weights] = (), *, verbose: bool = False
+    ) -> None:
+        self.config = config
+        self.sources = tuple(sources)
+        self.verbose = verbose
+        self._has_warned = False
+
+    def __call__(self) -> Transformer:
+        """The whole model on the host; under `torch.device("meta")`, its skeleton."""
+        if self.verbose:
+            see_memory_usage("before building the model")
+        model = self.skeleton()
+        if not torch.empty(0).is_meta:
+            real = {
+                empty: nn.Parameter(self.weight(name), empty.requires_grad)
+                for name, empty in model.named_parameters()
+            }
+            for module in model.modules():
+                for name, empty in list(module.named_parameters(recurse=False)):
+                    setattr(module, name, real[empty])
+        if self.verbose:
+            see_memory_usage("after building the model")
+        return model
+
+    def skeleton(self) -> Transformer:
+        with torch.device("meta"):
+            return _FAMILIES[self.config.family](self.config)
+
+    def with_seed(self, seed: int) -> ModelBuilder:
+        """The same builder with this seed, unless it was given its own."""
+        if self.config.seed is not None:
+            return self
+        return ModelBuilder(replace(self.config, seed=seed), self.sources, verbose=self.verbose)
+
+    @cached_property
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """The skeleton's, a tied one under its first name only."""
+        return dict(self.skeleton().named_parameters())
+
+    def unstored(self) -> list[str]:
+        """The parameters that no source has."""
+        return [name for name in self.parameters if not any(source.provides(name) for source in self.sources)]
+
+    def weight(self, name: str) -> Tensor:
+        """One whole fp32 tensor on the host."""
+        if name == "head.weight" and self.config.tied and self.config.predicts_tokens:
+            name = "embedding.tokens.weight"
+        if name not in self.parameters:
+            raise ModelError(f"The model has no parameter {name!r}.")
+        shape = self.parameters[name].shape
+        self._warn_of_fresh_heads()
+        with torch.device("cpu"):
+            source = next((source for source in self.sources if source.provides(name)), None)
+            value = self._initial(name, shape) if source is None else source.weight(name)
+        if value.shape != shape:
+            raise ModelError(
+                f"The stored {name} has shape {list(value.shape)}, and this model needs {list(shape)}. "
+                "The weights belong to a model of other sizes: restore the config they were saved with."
+            )
+        return value.float().contiguous()
+
+    def _warn_of_fresh_heads(self) -> None:
+        """At the first weight and no sooner, since telling needs the stored weights downloaded."""
+        if self._has_warned or not self.sources:
+            return
+        fresh = dict.fromkeys(name.partition(".")[0] for name in self.unstored() if name != _PROMPT)
+        self._has_warned = True
+        if fresh and "blocks" not in fresh and current_ranks().rank == 0:
+            warnings.warn(
+                f"{self.config.origins[0]} has no {' or '.join(fresh)} for this {self.config.task} task, so "
+                "those weights are freshly initialised. Train the model before relying on its outputs.",
+                stacklevel=2,
+            )
+
+    def _initial(self, name: str, shape: torch.Size) -> Tensor:
+        config = self.config
+        value = torch.empty(shape, dtype=torch.float32)
+        if len(shape) == 1:
+            return value.fill_(0 if name.endswith("bias") else 1)
+        digest = hashlib.sha256(f"{config.seed or 0} {name}".encode()).digest()
+        generator = torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
+        if name == _PROMPT and config.soft_prompt_ids:
+            ids = (config.soft_prompt_ids * config.soft_prompt)[: config.soft_prompt]
+            return self.weight("embedding.tokens.weight")[list(ids)]
+        if name == _PROMPT:
+            return value.uniform_(-0.5, 0.5, generator=generator)
+        # With no norm after the sum, the residual stream would grow with each layer that adds to it.
+        accumulates = config.family != "bert" and name.endswith(("attention.out.weight", "mlp.down.weight"))
+        deviation = _DEVIATION / math.sqrt(2 * config.layers) if accumulates else _DEVIATION
+        return value.normal_(0, deviation, generator=generator)
+
+
+class _Without:
+    """A source, less the weights that must start afresh."""
+
+    def __init__(self, source: Weights, prefixes: tuple[str, ...]) -> None:
+        self.source, self.prefixes = source, prefixes
+
+    def provides(self, name: str) -> bool:
+        return not name.startswith(self.prefixes) and self.source.provides(name)
+
+    def weight(self, name: str) -> Tensor:
+        return self.source.weight(name)
+
+
+class _Saved:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.names = set(checkpoint.names)
+
+    def provides(self, name: str) -> bool:
+        return name in self.names
+
+    def weight(self, name: str) -> Tensor:
+        return self.checkpoint.weight(name)
+
+
+def build_model(family: str, preset: str | None = None, **options: Any) -> Transformer:
+    """A freshly initialised model. `options` are fields of `ModelConfig`: task, layers, vocab_size, seed, ..."""
+    return ModelBuilder(make_config(family, preset, **options))()
+
+
+def build_transformer_model(family: str, preset: str, **options: Any) -> tuple[ModelBuilder, int]:
+    """A function that builds the model, for `accel.prepare`, and its row length. Rank 0 reports the build."""
+    builder = ModelBuilder(make_config(family, preset, **options), verbose=True)
+    count = sum(parameter.numel() for parameter in builder.parameters.values())
+    print_rank_0(f"{builder.config}; {count:,} parameters")
+    return builder, builder.config.seq_len
+
+
+def pretrained_builder(source: str | os.PathLike[str]) -> ModelBuilder:
+    """A Hugging Face folder or name as it was saved. Its weights are fetched when first needed."""
+    pretrained = Pretrained(source)
+    return ModelBuilder(pretrained.config, [pretrained])
+
+
+def from_pretrained(source: str | os.PathLike[str], **options: Any) -> Transformer:
+    """Load a Hugging Face folder or name, in eval mode. `options` are those of `adapt`."""
+    return adapt(pretrained_builder(source), **options)().eval()
+
+
+def adapt(
+    start: ModelBuilder,
+    *,
+    task: str | None = None,
+    labels: int | Sequence[str] | None = None,
+    seq_len: int | None = None,
+    dropout: float | None = None,
+    soft_prompt: int = 0,
+    soft_prompt_ids: Sequence[int] = (),
+    pad_id: int | None = None,
+    eos_id: int | None = None,
+    seed: int | None = None,
+) -> ModelBuilder:
+    """`start`'s weights under another task, other labels or a new soft prompt."""
+    old = start.config
+    labels = None if labels == len(old.labels) else labels
+    changes = {
+        "task": task,
+        "labels": labels,
+        "seq_len": seq_len,
+        "pad_id": pad_id,
+        "eos_id": eos_id,
+        "seed": seed,
+    }
+    values = vars(old) | {"labels": old.labels or None}
+    values |= {name: value for name, value in changes.items() if value is not None}
+    if dropout is not None:
+        values |= dict.fromkeys(("attention_dropout", "embedding_dropout", "classifier_dropout"))
+        values["dropout"] = dropout
+    stale: tuple[str, ...] = ()
+    if soft_prompt and (soft_prompt != old.soft_prompt or soft_prompt_ids):
+        values |= {"soft_prompt": soft_prompt, "soft_prompt_ids": soft_prompt_ids}
+        stale += (_PROMPT,)
+    if old.soft_prompt and old.seed is not None:
+        values["seed"] = old.seed  # Frozen weights that were never stored come from it.
+    config = make_config(**values)
+    if config.labels != old.labels:
+        stale += ("classifier",)
+    return ModelBuilder(config, [_Without(source, stale) for source in start.sources])
+
+
+def model_builder(
+    settings: Settings,
+    *,
+    vocab_size: int | None,
+    labels: int | Sequence[str] | None = None,
+    pad_id: int | None = None,
+    eos_id: int | None = None,
+    encode: Callable[[str], Sequence[int]] | None = None,
+    start: ModelBuilder | None = None,
+) -> ModelBuilder:
+    """The model that `settings` describe, for a tokenizer of `vocab_size` (None: the model's own).
+
+    `encode` tokenises --soft-prompt-init. `start` holds the weights of --from where that is a run folder.
+    """
+    shared: dict[str, Any] = {
+        "labels": labels,
+        "dropout": settings.dropout or 0.0,
+        "soft_prompt": settings.soft_prompt,
+        "soft_prompt_ids": _prompt_ids(settings, encode, has_tokenizer=vocab_size is not None),
+        "pad_id": pad_id,
+        "eos_id": eos_id,
+        "seed": settings.seed,
+    }
+    sizes = {name: getattr(settings, name) for name in ("layers", "hidden", "heads", "kv_heads")}
+    if start is None and settings.from_ is None:
+        shared |= {"task": settings.task, "seq_len": settings.seq_len, "vocab_size": vocab_size}
+        return ModelBuilder(make_config(settings.model, settings.preset, **sizes, **shared))
+
+    start = start or pretrained_builder(str(settings.from_))
+    old = start.config
+    # gpt2 is the default, so it cannot be told from no --model at all.
+    asked = {
+        **sizes,
+        "preset": settings.preset,
+        "model": None if settings.model == "gpt2" else settings.model,
+    }
+    actual = {**vars(old), "preset": None, "model": old.family}
+    for name, value in asked.items():
+        if value is not None and value != actual[name]:
+            flag = f"--{name.replace('_', '-')}"
+            raise ModelError(f"{flag} {value} cannot apply to {settings.from_}, which is {old}. Drop {flag}.")
+    if vocab_size is not None and vocab_size > old.vocab_size:
+        raise ModelError(
+            f"The tokenizer has {vocab_size} tokens and {settings.from_} has embeddings for {old.vocab_size}. "
+            "Drop --tokenizer, to use the model's own."
+        )
+    seq_len = settings.seq_len or min(old.seq_len, _LONGEST_DEFAULT_ROW)
+    return adapt(start, task=settings.task or TASKS[old.family][0], seq_len=seq_len, **shared)
+
+
+def _prompt_ids(
+    settings: Settings, encode: Callable[[str], Sequence[int]] | None, has_tokenizer: bool
+) -> tuple[int, ...]:
+    if settings.soft_prompt_init is None:
+        return ()
+    if not settings.soft_prompt:
+        raise ModelError("--soft-prompt-init starts a soft prompt, and there is none. Add --soft-prompt N.")
+    if encode is None and not has_tokenizer:
+        return ()  # A plan without data needs only the prompt's size.
+    ids = tuple(map(int, encode(settings.soft_prompt_init))) if encode else ()
+    if not ids:
+        raise ModelError(
+            f"--soft-prompt-init {settings.soft_prompt_init!r} gives no tokens. Give it some text."
+        )
+    return ids
+
+
+def builder_from_checkpoint(config: ModelConfig, checkpoint: Checkpoint) -> ModelBuilder:
+    """The model of a run. Frozen weights that the checkpoint left out come from where the run found them."""
+    here = str(Path(checkpoint.path).resolve())
+    builder = ModelBuilder(replace(config, origins=(here,)), [_Saved(checkpoint)])
+    missing = builder.unstored()
+    if lost := [name for name in missing if builder.parameters[name].requires_grad]:
+        raise ModelError(f"{here} has no {lost[0]}, so it is not a checkpoint of this model ({config}).")
+    if not missing:
+        return builder
+    sources = [*builder.sources, *(_reopen(origin) for origin in config.origins)]
+    return ModelBuilder(replace(config, origins=(here, *config.origins)), sources)
+
+
+def _reopen(origin: str) -> Weights:
+    from accel.checkpoint import Checkpoint
+
+    if Path(origin).is_absolute() and not Path(origin).is_dir():
+        raise ModelError(
+            f"This soft prompt was trained on the model in {origin}, which is gone. Put it back."
+        )
+    if Path(origin, "manifest.json").is_file():
+        return _Saved(Checkpoint(origin))
+    return Pretrained(origin)

@@ -1,0 +1,65 @@
+"""What the engines rely on in every family: an embedding, blocks, and heads."""
+
+from torch import Tensor, nn
+
+from accel.models.config import ModelConfig
+from accel.models.context import Context
+from accel.models.layers import Embedding, GatedMLP
+from accel.ops import VocabularyHead
+from accel.plan.shape import Architecture
+
+# Heads that a soft prompt trains along with itself, since no pretrained language model has them.
+_TASK_HEADS = ("classifier", "regressor")
+
+
+class Transformer(nn.Module):
+    """A family's constructor adds its heads and then calls `finish`. Build one through `ModelBuilder`."""
+
+    architecture: Architecture
+
+    def __init__(self, config: ModelConfig, embedding: Embedding, blocks: list[nn.Module]) -> None:
+        super().__init__()
+        self.config = config
+        self.embedding = embedding
+        self.blocks = nn.ModuleList(blocks)
+
+    def vocabulary_head(self, bias: bool) -> VocabularyHead:
+        head = VocabularyHead(self.config.hidden, self.config.vocab_size, bias=bias)
+        if self.config.tied:
+            head.weight = self.embedding.tokens.weight
+        return head
+
+    def finish(self) -> None:
+        """Freeze what a soft prompt leaves alone, and record the sizes before any engine splits them."""
+        config = self.config
+        if config.soft_prompt:
+            for name, parameter in self.named_parameters():
+                parameter.requires_grad_(name.startswith(("embedding.prompt", *_TASK_HEADS)))
+        block, embedding = _count(self.blocks[0]), _count(self.embedding)
+        self.architecture = Architecture(
+            family=config.family,
+            layers=config.layers,
+            hidden=config.hidden,
+            heads=config.heads,
+            kv_heads=config.kv_heads,
+            mlp=config.mlp,
+            vocab=config.vocab_size,
+            seq_len=config.seq_len + config.soft_prompt,
+            gated_mlp=isinstance(self.blocks[0].mlp, GatedMLP),
+            dropout=config.dropout,
+            vocabulary_head=config.predicts_tokens,
+            tied=config.tied and config.predicts_tokens,
+            block_parameters=block,
+            embedding_parameters=embedding,
+            head_parameters=_count(self) - embedding - block * config.layers,
+        )
+
+    def encode(self, input_ids: Tensor, context: Context, token_type_ids: Tensor | None = None) -> Tensor:
+        hidden = self.embedding(input_ids, context, token_type_ids)
+        for block in self.blocks:
+            hidden = block(hidden, context)
+        return hidden
+
+
+def _count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
