@@ -1,5 +1,8 @@
 """A plan while it is being decided."""
 
+from __future__ import annotations
+
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -30,6 +33,13 @@ class Draft:
     @property
     def data_parallel(self) -> int:
         return self.machine.world_size // self.model_ranks
+
+    def fork(self) -> Draft:
+        """A copy on which to try a layout."""
+        other = copy(self)
+        other.reasons, other.notes = dict(self.reasons), list(self.notes)
+        other.idle = {reason: list(origins) for reason, origins in self.idle.items()}
+        return other
 
     def choose(self, name: str, value: Any, reason: str) -> None:
         self.settings = replace(self.settings, **{name: value})

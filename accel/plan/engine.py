@@ -33,7 +33,6 @@ def choose_engine(draft: Draft) -> None:
         raise SettingsError(
             f"The {draft.settings.engine} engine cannot run here: {problem}. {_way_out(draft)}"
         )
-    _check_buckets(draft)
     if draft.settings.offload != "none" and draft.capabilities.host_memory:
         draft.notes.append("Offload saves nothing here: the device's memory is the host's.")
 
@@ -175,7 +174,7 @@ def _fit_sharding_to_engine(draft: Draft) -> None:
             draft.choose(name, value, f"in place of {draft.wish(name)}: {fact}, and the run is the same")
 
 
-def _check_buckets(draft: Draft) -> None:
+def choose_buckets(draft: Draft) -> None:
     settings = draft.settings
     if settings.engine not in ("ddp", "apex-ddp"):
         return draft.no_effect(f"the engine is {settings.engine}, not ddp", *_BUCKETS)

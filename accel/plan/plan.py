@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from accel.plan.fit.estimate import Memory
 from accel.plan.layout import draw
 from accel.plan.machine import Machine
 from accel.plan.schedule import Schedule
@@ -33,7 +34,9 @@ class Plan:
     passed_on: Mapping[str, Any] = field(default_factory=dict)
     machine: Machine | None = None
     shape: ModelShape | None = None
-    memory: None = None
+    memory: Memory | None = None
+    # Set when the estimate does not fit: other settings, or the devices that are needed.
+    way_to_fit: str | None = None
 
     @property
     def data_parallel(self) -> int:
@@ -58,6 +61,9 @@ class Plan:
             "parameters": self.parameters,
             "world_size": self.world_size,
             "data_parallel": self.data_parallel,
+            "memory": self.memory.to_json() if self.memory else None,
+            "fits": self.memory.fits if self.memory else None,
+            "way_to_fit": self.way_to_fit,
             "notes": list(self.notes),
             "passed_on": dict(self.passed_on),
         }
@@ -81,6 +87,8 @@ class Plan:
             parts.append(
                 draw(self.shape.architecture, self.data_parallel, settings.pipeline, settings.tensor_parallel)
             )
+        if self.memory:
+            parts.append(self.memory.lines() + ([self.way_to_fit] if self.way_to_fit else []))
         if self.notes:
             parts.append([f"note: {note}" for note in self.notes])
         return "\n\n".join("\n".join(map(_printable, part)) for part in parts)

@@ -1,9 +1,13 @@
 """The pure function from facts and settings to a plan."""
 
+from accel.backends.reporting import format_bytes
 from accel.plan.batch import choose_batch
 from accel.plan.draft import Draft
 from accel.plan.ds_config.passed_on import choose_passed_on, nested
-from accel.plan.engine import choose_engine
+from accel.plan.engine import choose_buckets, choose_engine
+from accel.plan.fit.advice import way_to_fit
+from accel.plan.fit.estimate import Memory
+from accel.plan.fit.search import LAYOUT, cheapest, finish
 from accel.plan.machine import Machine
 from accel.plan.mesh import check_ranks, choose_mesh
 from accel.plan.optimizer import choose_optimizer, choose_schedule
@@ -35,9 +39,14 @@ def make_plan(request: Request, machine: Machine, shape: ModelShape | None = Non
     choose_precision(draft)
     choose_mesh(draft)
     choose_engine(draft)
-    choose_batch(draft)
+    memory = advice = None
+    if shape is None:
+        choose_batch(draft)
+        choose_optimizer(draft)
+    else:
+        draft, memory, advice = _fit(draft, shape)
+    choose_buckets(draft)
     check_precision_settings(draft)
-    choose_optimizer(draft)
     schedule = choose_schedule(draft)
     passed_on = choose_passed_on(draft)
     return Plan(
@@ -50,7 +59,26 @@ def make_plan(request: Request, machine: Machine, shape: ModelShape | None = Non
         passed_on=nested(passed_on),
         machine=machine,
         shape=shape,
+        memory=memory,
+        way_to_fit=advice,
     )
+
+
+def _fit(start: Draft, shape: ModelShape) -> tuple[Draft, Memory, str | None]:
+    """Keep the plain layout if it fits. Else, under --engine auto, change what the user left open."""
+    request = start.request
+    fixed = {name for name in LAYOUT if request.asked(name)} - {"engine"}
+    if request.asked("micro_batch") or request.asked("accumulation"):
+        fixed.add("micro_batch")
+    draft, memory = finish(start, shape, "micro_batch" in fixed)
+    if not memory.has_headroom and request.settings.engine == "auto":
+        reason = f"the cheapest layout that fits; without it a device needs {format_bytes(memory.peak)}"
+        draft, memory = cheapest(start, shape, fixed, reason) or (draft, memory)
+    if shape.architecture is None:
+        draft.notes.append(
+            "The memory estimate leaves out activations, which it knows only for accel's models."
+        )
+    return draft, memory, None if memory.fits else way_to_fit(start, draft.settings, shape)
 
 
 def _choices(draft: Draft) -> dict[str, Choice]:

@@ -1,0 +1,72 @@
+"""What to try when a plan does not fit."""
+
+from dataclasses import replace
+
+from accel.backends.reporting import format_bytes
+from accel.plan.draft import Draft
+from accel.plan.fit.search import LAYOUT, cheapest, fitting
+from accel.plan.hardware import MAX_DEVICES
+from accel.plan.settings import Settings
+from accel.plan.shape import ModelShape
+from accel.plan.values import flag
+
+
+def way_to_fit(start: Draft, current: Settings, shape: ModelShape) -> str:
+    """Other settings that fit these devices, or else the number of devices that is needed."""
+    for fixed in (LAYOUT, ()):
+        if found := cheapest(start, shape, fixed, ""):
+            return f"It fits in {format_bytes(found[1].peak)} with {_flags(found[0].settings, current)}."
+    machine = start.machine
+    if machine.capabilities.host_memory or machine.capabilities.simulated:
+        return "No layout fits this machine. Use a smaller model; `accel plan --for 8xA100` sizes other hardware."
+    needed = _devices_needed(start, shape)
+    if needed is None:
+        return "No number of these devices holds one layer and one row. Use a smaller model or --seq-len."
+    larger = _on_devices(start, needed)
+    found = cheapest(larger, shape, (), "")
+    how = f", with {_flags(found[0].settings, Settings(zero=0))}" if found else ""
+    return f"No layout fits on {machine.world_size}. It needs {needed:,} devices like these{how}."
+
+
+def _flags(settings: Settings, current: Settings) -> str:
+    words = []
+    for name in (*LAYOUT, "micro_batch"):
+        value = getattr(settings, name)
+        if value != getattr(current, name):
+            words.append(
+                flag(name if value else f"no_{name}") if isinstance(value, bool) else f"{flag(name)} {value}"
+            )
+    if current.accumulation and settings.micro_batch != current.micro_batch:
+        words.append(f"--accumulation {settings.accumulation}")
+    return " ".join(words)
+
+
+def _on_devices(start: Draft, count: int) -> Draft:
+    larger = start.fork()
+    larger.machine = replace(
+        start.machine, world_size=count, local_size=min(count, start.machine.device_count)
+    )
+    # The batch stays, and how it is cut follows from the new number of ranks.
+    larger.settings = replace(start.settings, accumulation=None, micro_batch=None)
+    return larger
+
+
+def _devices_needed(start: Draft, shape: ModelShape) -> int | None:
+    """Devices of one node, then whole nodes: doubling until it fits, then bisecting."""
+    per_node, have = start.machine.device_count, start.machine.world_size
+
+    def fits(count: int) -> bool:
+        return any(fitting(_on_devices(start, count), shape, (), ""))
+
+    for count in range(have + 1, per_node + 1):
+        if fits(count):
+            return count
+    too_few = enough = max(1, have // per_node)
+    while enough == too_few or not fits(enough * per_node):
+        too_few, enough = enough, enough * 2
+        if enough * per_node > MAX_DEVICES:
+            return None
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        too_few, enough = (too_few, middle) if fits(middle * per_node) else (middle, enough)
+    return enough * per_node

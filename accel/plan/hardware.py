@@ -1,0 +1,164 @@
+"""Hardware that is planned for without being at hand."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from accel.backends.capabilities import Capabilities, Library
+from accel.errors import SettingsError, suggest
+from accel.plan.jsonfile import read_json
+from accel.plan.machine import Machine
+from accel.plan.values import scalar, shown
+
+MAX_DEVICES = 65_536
+# Vendors' "32GB" is 32 × 2³⁰ bytes.
+_GIB = 2**30
+
+_CUDA = Capabilities(
+    hardware="",
+    native_bf16=True,
+    native_fp16=True,
+    tf32=True,
+    collective_backend="nccl",
+    fused_kernels=frozenset({"rms_norm"}),
+    optimizer_kernels=("apex-fused", "torch-fused", "deepspeed-fused"),
+    pinned_memory=True,
+    compile=True,
+)
+_NPU = Capabilities(
+    hardware="",
+    dtypes=frozenset({"fp32", "fp16", "bf16"}),
+    native_bf16=True,
+    native_fp16=True,
+    tf32=True,
+    mask_format="bool-hide",
+    collective_backend="hccl",
+    fused_kernels=frozenset({"rms_norm", "swiglu", "rotary"}),
+    optimizer_kernels=("torch-fused", "npu-fused"),
+    pinned_memory=True,
+)
+# By backend and whether it has bf16.
+_GENERATIONS = {
+    ("cuda", True): _CUDA,
+    ("cuda", False): replace(_CUDA, native_bf16=False, tf32=False),
+    ("npu", True): _NPU,
+    ("npu", False): replace(
+        _NPU,
+        dtypes=frozenset({"fp32", "fp16"}),
+        native_bf16=False,
+        tf32=False,
+        overflow="saturate",
+        fused_kernels=frozenset({"rms_norm"}),
+        optimizer_kernels=("npu-fused",),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    memory_gb: float
+    backend: str = "cuda"
+    bf16: bool = True
+    devices_per_node: int = 8
+    host_memory_gb: float = 512
+
+
+PROFILES = (
+    Profile("V100", 32, bf16=False),
+    Profile("A100", 80, host_memory_gb=1024),
+    Profile("H100", 80, host_memory_gb=2048),
+    Profile("H200", 140, host_memory_gb=2048),
+    Profile("Ascend910A", 32, "npu", bf16=False),
+    Profile("Ascend910B", 64, "npu", host_memory_gb=1024),
+)
+_RULES = {
+    "name": (str, {}),
+    "memory_gb": (float, {"above": 0, "below": 1e6}),
+    "backend": (str, {"choices": ("cuda", "npu")}),
+    "bf16": (bool, {}),
+    "devices": (int, {"least": 1}),
+    "devices_per_node": (int, {"least": 1, "below": 1025}),
+    "host_memory_gb": (float, {"above": 0, "below": 1e9}),
+}
+
+
+def machine_for(hardware: str) -> Machine:
+    """From "8xV100-32GB", "H100", "16xAscend910B", or a JSON profile: "card.json", "8xcard.json"."""
+    counted = (
+        None
+        if _is_file(hardware)
+        else re.fullmatch(r"\s*(\d{1,3}(?:,\d{3})|\d{1,9})\s*[xX×*]\s*(.+)", hardware)
+    )
+    count, name = (
+        (int(counted[1].replace(",", "")), counted[2].strip()) if counted else (None, hardware.strip())
+    )
+    if name.lower().endswith(".json") or _is_file(name):
+        profile, own_count = _read_profile(name)
+    else:
+        profile, own_count = _named_profile(name), 1
+    count = own_count if count is None else count
+    if not 1 <= count <= MAX_DEVICES:
+        raise SettingsError(f"--for takes 1 to {MAX_DEVICES:,} devices, not {count:,}.")
+    per_node = profile.devices_per_node
+    if count > per_node and count % per_node:
+        fewer = count - count % per_node
+        raise SettingsError(
+            f"{count} devices do not fill nodes of {per_node}. Use {fewer} or {fewer + per_node}, "
+            "or a JSON profile with its own devices_per_node."
+        )
+    label = f"{profile.name}-{profile.memory_gb:g}GB"
+    generation = _GENERATIONS[profile.backend, profile.bf16]
+    return Machine(
+        backend=profile.backend,
+        backend_reason=f"planned for {count} × {label}, with DeepSpeed taken as installed",
+        capabilities=replace(generation, hardware=label, collective_dtypes=generation.dtypes),
+        device_memory=int(profile.memory_gb * _GIB),
+        host_memory=int(profile.host_memory_gb * _GIB),
+        world_size=count,
+        local_size=min(count, per_node),
+        device_count=per_node,
+        apex=Library(problem="apex is taken as not installed"),
+        deepspeed=Library(),
+        profile=label,
+    )
+
+
+def _is_file(text: str) -> bool:
+    try:
+        return Path(text).is_file()
+    except (OSError, ValueError):
+        return False
+
+
+def _named_profile(text: str) -> Profile:
+    sized = re.fullmatch(r"(.*)[-_ ](\d{1,5}(?:\.\d{1,3})?) ?G(?:i?B)?", text[:200], re.IGNORECASE)
+    name = sized[1] if sized else text
+    for profile in PROFILES:
+        if _bare(name) == _bare(profile.name) and (not sized or float(sized[2])):
+            return replace(profile, memory_gb=float(sized[2])) if sized else profile
+    known = [profile.name for profile in PROFILES]
+    raise SettingsError(
+        f"Unknown hardware {shown(text)}.{suggest(name, known)} Write it like 8xV100-32GB, with one of "
+        f"{', '.join(known)}, or name a JSON profile."
+    )
+
+
+def _bare(name: str) -> str:
+    return re.sub(r"nvidia|tesla|huawei|ascend|[-_\s]", "", name.lower())
+
+
+def _read_profile(path: str) -> tuple[Profile, int]:
+    values: dict[str, Any] = {"name": Path(path).stem}
+    for key, value in read_json(path).items():
+        if key not in _RULES:
+            raise SettingsError(
+                f"Unknown key {shown(key)} in {path}.{suggest(key, _RULES)} A profile has {', '.join(_RULES)}."
+            )
+        kind, rules = _RULES[key]
+        values[key] = scalar(kind, value, f"{key} in {path}", rules)
+    if "memory_gb" not in values:
+        raise SettingsError(f'{path} does not give a device\'s memory. Add, for example, "memory_gb": 48.')
+    count = values.pop("devices", 1)
+    return Profile(**values), count
