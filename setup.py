@@ -19,13 +19,14 @@ setup(
     package_data={"": ["py.typed", "*.cpp", "*.h"]},
     install_requires=[
         "torch>=2.11",
+        "filelock",
         "huggingface_hub",
         "matplotlib",
         "numpy",
         "packaging",
         "psutil",
         "safetensors",
-        "tokenizers",
+        "tokenizers>=0.21",
         "tqdm",
     ],
     extras_require={

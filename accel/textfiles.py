@@ -11,7 +11,7 @@ from pathlib import Path
 
 from accel.errors import DataError
 
-MAX_LINE = 4 * 2**20  # characters
+MAX_LINE = 16 * 2**20  # characters
 _BLOCK = 2**18
 
 # UTF-32's little-endian mark starts with UTF-16's, so it goes first.

@@ -1,0 +1,175 @@
+"""Tokenising, once and in a stream: text into one run of tokens, labelled tables into rows."""
+
+import hashlib
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from accel.errors import DataError
+from accel.launchers.data.cache import cached, progress_bar
+from accel.launchers.data.labels import LabelColumn
+from accel.launchers.data.sources import is_table
+from accel.launchers.data.tables import read_table
+from accel.launchers.data.token_files import Tokens, map_file
+from accel.launchers.data.tokenizer import Tokenizer, code_points
+from accel.textfiles import TextFile
+
+_BATCH = 2**18  # characters of table rows tokenised at once
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Tokenised:
+    tokens: Tokens
+    digest: str  # of the decoded content, so saving a file another way does not change it
+    notes: list[str]
+    bounds: np.ndarray = field(default_factory=lambda: np.zeros(1, np.int64))  # of the rows, in `tokens`
+    labels: list[LabelColumn] = field(default_factory=list)
+
+
+class _Pass:
+    """One reading of some files, with its progress bar, its digest and what was worth noting."""
+
+    def __init__(self, action: str, paths: list[Path]) -> None:
+        self.files = [TextFile(path) for path in paths]
+        self.digest = hashlib.sha256()
+        self.empty_rows = 0
+        self.bar = progress_bar(action, sum(path.stat().st_size for path in paths))
+
+    def watch(self, file: TextFile, items: Iterable[T]) -> Iterator[T]:
+        shown = 0
+        for item in items:
+            if file.bytes_read > shown:
+                self.bar.update(file.bytes_read - shown)
+                shown = file.bytes_read
+            yield item
+
+    def chunks(self, file: TextFile) -> Iterator[str]:
+        for chunk in self.watch(file, file.chunks()):
+            self.digest.update(chunk.encode())
+            yield chunk
+
+    def rows(self, file: TextFile, columns: list[str]) -> Iterator[list[tuple[int, list[str]]]]:
+        """Batches of a table's records, without those that have no text."""
+        batch, size = [], 0
+        for line, cells in self.watch(file, read_table(file, columns)):
+            if not cells[0].strip():
+                self.empty_rows += 1
+                continue
+            if len(columns) > 1:
+                cells = [cell.strip() for cell in cells]
+                if not cells[1]:
+                    raise DataError(
+                        f"{file.path}, line {line}: {columns[1]!r} is empty. Label the row or remove it."
+                    )
+            self.digest.update(cells[0].encode() + b"\0")
+            batch.append((line, cells))
+            size += len(cells[0])
+            if size >= _BATCH:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
+
+    def facts(self) -> dict[str, Any]:
+        guessed = [place for place, file in enumerate(self.files) if file.encoding == "windows-1252"]
+        return {"digest": self.digest.hexdigest(), "guessed": guessed, "empty_rows": self.empty_rows}
+
+
+def _notes(paths: list[Path], facts: dict[str, Any]) -> list[str]:
+    notes = [f"{paths[place]} is not UTF-8, and was read as Windows-1252." for place in facts["guessed"][:5]]
+    return notes + [f"Rows left out because they have no text: {facts['empty_rows']:,}."] * bool(
+        facts["empty_rows"]
+    )
+
+
+def alphabet(texts: list[Path], tables: list[Path], text_column: str) -> str:
+    """Every character of these text files and of these tables' text column, in order of code point."""
+
+    def build(_: Path) -> dict[str, Any]:
+        reading, seen = _Pass("reading", texts + tables), np.zeros(sys.maxunicode + 1, bool)
+        seen[ord("\n")] = bool(tables)  # it separates rows
+        with reading.bar:
+            for place, file in enumerate(reading.files):
+                rows = (
+                    "".join(cells[0] for _, cells in batch) for batch in reading.rows(file, [text_column])
+                )
+                for chunk in reading.watch(file, file.chunks()) if place < len(texts) else rows:
+                    seen[code_points(chunk)] = True
+        return {"alphabet": "".join(map(chr, np.flatnonzero(seen)))}
+
+    return cached(texts + tables, ["alphabet", len(texts), text_column], build)[1]["alphabet"]
+
+
+def tokenise_text(paths: list[Path], tokenizer: Tokenizer, text_column: str) -> Tokenised:
+    def build(folder: Path) -> dict[str, Any]:
+        reading = _Pass("tokenising", paths)
+        with reading.bar, open(folder / "tokens.bin", "wb") as out:
+            for file in reading.files:
+                for ids in _naming(file, _documents(reading, file, tokenizer, text_column, out.tell() > 0)):
+                    out.write(ids.astype(tokenizer.dtype, copy=False).data)
+        return reading.facts()
+
+    recipe = ["text", tokenizer.fingerprint(), [is_table(path) and text_column for path in paths]]
+    folder, facts = cached(paths, recipe, build)
+    tokens = Tokens.join(map_file(folder / "tokens.bin", tokenizer.dtype))
+    return Tokenised(tokens, facts["digest"], _notes(paths, facts))
+
+
+def _documents(
+    reading: _Pass, file: TextFile, tokenizer: Tokenizer, text_column: str, follows: bool
+) -> Iterator[np.ndarray]:
+    """A file's ids. The end-of-text token goes between documents; without one, a newline between rows."""
+    between = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+    if not is_table(file.path):
+        yield np.array(between * follows, np.int64)
+        yield from tokenizer.encode_chunks(reading.chunks(file))
+        return
+    separator = np.array(between or tokenizer.encode("\n"), np.int64)
+    for batch in reading.rows(file, [text_column]):
+        documents = tokenizer.encode_batch([cells[0] for _, cells in batch])
+        ids = np.concatenate([piece for document in documents for piece in (separator, document)])
+        yield ids if follows else ids[len(separator) :]
+        follows = True
+
+
+def tokenise_rows(paths: list[Path], tokenizer: Tokenizer, text_column: str, label_column: str) -> Tokenised:
+    def build(folder: Path) -> dict[str, Any]:
+        reading, lengths = _Pass("tokenising", paths), [0]
+        columns: list[dict[str, list[Any]]] = []
+
+        def encoded(file: TextFile) -> Iterator[list[np.ndarray]]:
+            for batch in reading.rows(file, [text_column, label_column]):
+                columns[-1]["values"] += [cells[1] for _, cells in batch]
+                columns[-1]["lines"] += [line for line, _ in batch]
+                yield tokenizer.encode_batch([cells[0] for _, cells in batch])
+
+        with reading.bar, open(folder / "tokens.bin", "wb") as out:
+            for file in reading.files:
+                columns.append({"values": [], "lines": []})
+                for rows in _naming(file, encoded(file)):
+                    lengths += map(len, rows)
+                    out.write(np.concatenate(rows).astype(tokenizer.dtype).data)
+        np.cumsum(lengths, dtype="<i8").tofile(folder / "bounds.bin")
+        return {**reading.facts(), "columns": columns}
+
+    folder, facts = cached(paths, ["rows", tokenizer.fingerprint(), text_column, label_column], build)
+    return Tokenised(
+        Tokens.join(map_file(folder / "tokens.bin", tokenizer.dtype)),
+        facts["digest"],
+        _notes(paths, facts),
+        map_file(folder / "bounds.bin", "<i8"),
+        [LabelColumn(path, **column) for path, column in zip(paths, facts["columns"], strict=True)],
+    )
+
+
+def _naming(file: TextFile, items: Iterator[T]) -> Iterator[T]:
+    """A tokenizer does not know which file it is reading, so its errors get the name here."""
+    try:
+        yield from items
+    except DataError as error:
+        raise error if str(file.path) in str(error) else DataError(f"{file.path}: {error}") from None

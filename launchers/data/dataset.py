@@ -1,0 +1,261 @@
+"""From the settings to a tokenizer and the three parts of the data."""
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from accel.errors import DataError
+from accel.launchers.data.cache import content_digest
+from accel.launchers.data.corpus import Tokenised, alphabet, tokenise_rows, tokenise_text
+from accel.launchers.data.labels import class_ids
+from accel.launchers.data.sources import describe, find_files, is_table, is_token_file
+from accel.launchers.data.token_files import Tokens, open_token_file
+from accel.launchers.data.tokenizer import Bytes, Chars, Ids, Tokenizer
+from accel.launchers.data.tokenizer_files import NoTokenizerError, load_tokenizer
+from accel.plan.settings import Settings
+
+PARTS = ("train", "valid", "test")
+_MASKED_TASKS = ("mlm", "pretrain", "multitask")
+_MAX_UNNAMED_VOCABULARY = 2**20
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Labelled texts: row i is `lengths[i]` of `tokens`, from `starts[i]`."""
+
+    tokens: Tokens
+    starts: np.ndarray
+    lengths: np.ndarray
+    targets: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def part(self, span: range) -> "Rows":
+        rows = slice(span.start, span.stop)
+        return Rows(self.tokens, self.starts[rows], self.lengths[rows], self.targets[rows])
+
+
+@dataclass
+class Dataset:
+    """`text`, `classes` and `scores` each map a part's name to that part, or are empty."""
+
+    task: str
+    name: str
+    tokenizer: Tokenizer
+    notes: list[str]
+    text: dict[str, Tokens] = field(default_factory=dict)
+    classes: dict[str, Rows] = field(default_factory=dict)
+    scores: dict[str, Rows] = field(default_factory=dict)
+    labels: tuple[str, ...] | None = None
+    identity: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def summary(self) -> str:
+        vocabulary = f"tokenizer {self.tokenizer.name} ({self.tokenizer.vocab_size:,} tokens)"
+        return f"{self.name}: {_sizes(self)} (train / valid / test), {vocabulary}"
+
+
+def load_data(settings: Settings) -> Dataset:
+    task, corpus, tables = _sort_files(settings)
+    tokenizer, notes = choose_tokenizer(settings)
+    data, digest = Dataset(task, describe(corpus + tables), tokenizer, notes), hashlib.sha256()
+    if corpus:
+        text = _read_corpus(corpus, tokenizer, settings.text_column)
+        spans = split(len(text.tokens), settings.split, 2, f"{describe(corpus)} has", "tokens")
+        data.text = {part: text.tokens.part(span) for part, span in spans.items()}
+        data.notes += text.notes
+        digest.update(f"{text.digest} {len(text.tokens) * (tokenizer.eos_id is not None)}".encode())
+    if tables:
+        rows = tokenise_rows(tables, tokenizer, settings.text_column, settings.label_column)
+        data.notes += rows.notes
+        _add_rows(data, rows, settings.split)
+        digest.update(rows.digest.encode())
+        for part in (*data.classes.values(), *data.scores.values()):
+            digest.update(part.targets.tobytes())
+    data.identity = {
+        "task": task,
+        "split": [round(100 * share / sum(settings.split), 6) for share in settings.split],
+        "tokenizer": {
+            "is": f"{tokenizer.name} ({tokenizer.vocab_size:,} tokens)",
+            "sha256": tokenizer.fingerprint(),
+        },
+        "data": {"is": f"{data.name} ({_sizes(data)})", "sha256": digest.hexdigest()},
+    }
+    return data
+
+
+def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[str]:
+    """What changed between two identities. Moving a file, or saving it another way, changes nothing."""
+    changes = [
+        f"the {key} was {saved[key]} and is now {current[key]}"
+        for key in ("task", "split")
+        if saved[key] != current[key]
+    ]
+    for key in ("tokenizer", "data"):
+        was, now = saved[key], current[key]
+        if was["sha256"] != now["sha256"]:
+            changes.append(
+                f"the {key} is still {now['is']}, but its content has changed"
+                if was["is"] == now["is"]
+                else f"the {key} was {was['is']} and is now {now['is']}"
+            )
+    return changes
+
+
+def choose_tokenizer(settings: Settings) -> tuple[Tokenizer, list[str]]:
+    """The tokenizer and notes on the choice. Nothing is tokenised; `chars` reads the text once."""
+    task, corpus, tables = _sort_files(settings)
+    marked = task in _MASKED_TASKS or settings.model == "bert"
+    token_files = [path for path in corpus if is_token_file(path)]
+    name, notes = settings.tokenizer, []
+    if name is None and settings.from_:
+        try:
+            return _fit_for(task, load_tokenizer(settings.from_)), notes
+        except NoTokenizerError:
+            notes.append(
+                f"{settings.from_} holds no tokenizer, so the data is read without it. "
+                "Name it with --tokenizer."
+            )
+    if name is None and token_files:
+        largest = max(open_token_file(path)[1] for path in token_files)
+        if 256 <= largest < _MAX_UNNAMED_VOCABULARY:
+            notes.append(
+                f"No --tokenizer was given, so the vocabulary is the ids 0 to {largest:,} of the token files."
+            )
+            return Ids(largest + 1, marked), notes
+    if name is None or name.lower() == "bytes":
+        return Bytes(marked), notes
+    if name.lower() != "chars":
+        return _fit_for(task, load_tokenizer(name)), notes
+    if token_files:
+        raise DataError(
+            f"--tokenizer chars needs text, and {token_files[0]} holds ids. "
+            "Leave --tokenizer out, or name the one that made it."
+        )
+    texts = [path for path in corpus if not is_table(path)]
+    return Chars(alphabet(texts, [*filter(is_table, corpus), *tables], settings.text_column), marked), notes
+
+
+def split(size: int, shares: Sequence[float], least: int, subject: str, unit: str) -> dict[str, range]:
+    """Consecutive spans. A part whose share is not zero gets at least `least` items."""
+    if not size:
+        raise DataError(f"{subject} no {unit}: it is empty. Give --data something to train on.")
+    if not shares[0]:
+        raise DataError("--split gives the training part nothing. Make its first number positive.")
+    train, valid, test = (Fraction(str(share)) for share in shares)
+    total = train + valid + test
+    valid_end = min(math.floor(size * (train + valid) / total), size - least * bool(test))
+    train_end = min(math.floor(size * train / total), valid_end - least * bool(valid))
+    if train_end < least:
+        raise DataError(
+            f"{subject} only {size:,} {unit}, too short to split. Give more data, or use --split 100 0 0."
+        )
+    return dict(
+        zip(PARTS, (range(train_end), range(train_end, valid_end), range(valid_end, size)), strict=True)
+    )
+
+
+def _sort_files(settings: Settings) -> tuple[str, list[Path], list[Path]]:
+    """The task, the files that it reads as running text, and those that it reads as labelled rows."""
+    task = settings.task or ("mlm" if settings.model == "bert" else "lm")
+    paths = find_files(settings.data)
+    if task in ("classify", "regress"):
+        return task, [], paths
+    if task != "multitask":
+        return task, paths, []
+    corpus, tables = [path for path in paths if not is_table(path)], [*filter(is_table, paths)]
+    if not corpus or not tables:
+        raise DataError(
+            "--task multitask mixes running text with labelled rows. Give --data at least one text or token "
+            "file and one table (.jsonl, .csv or .tsv)."
+        )
+    return task, corpus, tables
+
+
+def _fit_for(task: str, tokenizer: Tokenizer) -> Tokenizer:
+    missing = [role for role in ("mask", "cls", "sep") if role not in tokenizer.special]
+    if task in _MASKED_TASKS and missing:
+        raise DataError(
+            f"--task {task} needs a {missing[0]} token, and the tokenizer {tokenizer.name} has none. "
+            "Use a BERT tokenizer, or --tokenizer bytes or chars."
+        )
+    return tokenizer
+
+
+def _read_corpus(paths: list[Path], tokenizer: Tokenizer, text_column: str) -> Tokenised:
+    if not any(map(is_token_file, paths)):
+        return tokenise_text(paths, tokenizer, text_column)
+    arrays = []
+    for path in paths:
+        if not is_token_file(path):
+            raise DataError(
+                f"--data mixes token files with {path}, which is not one. Give only .bin files, or none."
+            )
+        ids, largest = open_token_file(path)
+        if largest >= tokenizer.vocab_size:
+            raise DataError(
+                f"{path} holds the token id {largest:,}, but the tokenizer {tokenizer.name} has only "
+                f"{tokenizer.vocab_size:,} tokens. Name the one that made the file with --tokenizer."
+            )
+        arrays.append(ids)
+    return Tokenised(Tokens.join(*arrays), " ".join(map(content_digest, paths)), [])
+
+
+def _add_rows(data: Dataset, rows: Tokenised, shares: Sequence[float]) -> None:
+    scored = [
+        data.task == "regress" or (data.task == "multitask" and column.holds_scores())
+        for column in rows.labels
+    ]
+    row_is_scored = np.repeat(scored, [len(column.values) for column in rows.labels])
+    for kind in sorted(set(scored)):
+        columns = [column for column, is_scored in zip(rows.labels, scored, strict=True) if is_scored == kind]
+        name, chosen = describe([column.path for column in columns]), row_is_scored == kind
+        spans = split(int(chosen.sum()), shares, 1, f"{name} has", "rows")
+        if kind:
+            targets = np.concatenate([column.scores() for column in columns])
+        else:
+            data.labels, targets, notes = class_ids(columns)
+            data.notes += notes + _check_classes(name, data.labels, targets[: len(spans["train"])])
+        whole = Rows(rows.tokens, rows.bounds[:-1][chosen], np.diff(rows.bounds)[chosen], targets)
+        (data.scores if kind else data.classes).update(
+            {part: whole.part(span) for part, span in spans.items()}
+        )
+
+
+def _check_classes(name: str, labels: tuple[str, ...], trained: np.ndarray) -> list[str]:
+    counts = np.bincount(trained, minlength=len(labels))
+    advice = "The parts are cut in file order, so shuffle a file that is sorted by label."
+    if np.count_nonzero(counts) < 2:
+        raise DataError(
+            f"Every training row of {name} has the label {labels[trained[0]][:40]!r}. "
+            f"Check --label-column. {advice}"
+        )
+    notes = []
+    if unseen := [label[:40] for label, count in zip(labels, counts, strict=True) if not count]:
+        notes.append(f"{len(unseen):,} of the classes, such as {unseen[0]!r}, have no training row. {advice}")
+    elif len(trained) > 10 * len(labels) and np.count_nonzero(np.diff(trained)) < len(labels):
+        notes.append(f"{name} is sorted by label, so validation will not see every class. {advice}")
+    if len(labels) > max(20, len(trained) / 2):
+        notes.append(
+            f"{len(labels):,} classes for {len(trained):,} training rows: check --label-column, or use "
+            "--task regress."
+        )
+    return notes
+
+
+def _sizes(data: Dataset) -> str:
+    kinds: list[tuple[Mapping[str, Tokens | Rows], str]] = [
+        (data.text, "tokens"),
+        (data.classes, f"rows in {len(data.labels or ())} classes"),
+        (data.scores, "scored rows"),
+    ]
+    return ", ".join(
+        " / ".join(f"{len(parts[part]):,}" for part in PARTS) + f" {unit}" for parts, unit in kinds if parts
+    )

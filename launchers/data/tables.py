@@ -1,0 +1,197 @@
+"""JSON Lines, CSV and TSV, as programs and spreadsheets write them, one record at a time."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from accel.errors import DataError, suggest
+from accel.launchers.data.sources import suffix
+from accel.textfiles import MAX_LINE, TextFile, read_text
+
+HEADER_WITHIN = 50  # lines
+MAX_JSON_ARRAY = 256 * 2**20  # bytes; an array is read whole
+_SEPARATORS = ",\t;|"
+_FLAGS = ("--text-column", "--label-column")
+_BETWEEN_ITEMS = re.compile(r"[\s,]*")
+
+Record = tuple[int, list[str]]  # the line it starts on, and the wanted cells
+
+
+def read_table(file: TextFile, columns: Sequence[str]) -> Iterator[Record]:
+    """`columns` is the text column, then the label column if wanted. An empty or null cell gives ""."""
+    head = list(islice(file.lines(), HEADER_WITHIN))
+    start = "".join(line.strip()[:20] for line in head)
+    if re.match(r"\[\s*\{", start):
+        return _json_records(file, _array_items(file), columns)
+    if start.startswith("{") or suffix(file.path) in (".jsonl", ".ndjson", ".json") or not start:
+        return _json_records(file, _line_items(file), columns)
+    return _separated_records(file, _find_header(file, head, columns))
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name).casefold() or name
+
+
+def _find(column: str, names: Sequence[str]) -> list[int]:
+    """Where a column is: spelled exactly if possible, else ignoring case, spaces and punctuation."""
+    exact = [place for place, name in enumerate(names) if name == column]
+    return exact or [place for place, name in enumerate(names) if _plain(name) == _plain(column)]
+
+
+def _locate(where: str, names: Sequence[str], columns: Sequence[str]) -> list[int]:
+    places = []
+    for column, flag in zip(columns, _FLAGS, strict=False):
+        found = _find(column, names)
+        if not found:
+            shown = ", ".join(repr(name[:30]) for name in names[:12])
+            raise DataError(
+                f"{where}: no column is called {column!r}; there are {shown or 'none'}. "
+                f"Name the right one with {flag}.{suggest(column, names)}"
+            )
+        if len(found) > 1:
+            raise DataError(f"{where}: {len(found)} columns are called {column!r}. Rename all but one.")
+        places += found
+    return places
+
+
+def _line_items(file: TextFile) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(file.lines(), 1):
+        # Files joined with cat keep their byte-order marks.
+        if line := line.lstrip("\ufeff").strip().removesuffix(","):
+            try:
+                yield number, json.loads(line, strict=False)
+            except (ValueError, RecursionError) as error:
+                raise _bad_json(file, number, error) from None
+
+
+def _array_items(file: TextFile) -> Iterator[tuple[int, Any]]:
+    text, decoder = read_text(file.path, MAX_JSON_ARRAY).rstrip(), json.JSONDecoder(strict=False)
+    end, counted, number = text.index("[") + 1, 0, 1
+    while True:
+        start = _BETWEEN_ITEMS.match(text, end).end()  # type: ignore[union-attr]
+        if start == len(text) - 1 and text[start] == "]":
+            return
+        number, counted = number + text.count("\n", counted, start), start
+        try:
+            item, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise _bad_json(file, getattr(error, "lineno", number), error) from None
+        yield number, item
+
+
+def _bad_json(file: TextFile, line: int, error: Exception) -> DataError:
+    cause = (
+        "nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", "number too long")
+    )
+    return DataError(
+        f"{file.path}, line {line}: not valid JSON ({cause}). Write one whole object on each line."
+    )
+
+
+def _json_records(
+    file: TextFile, items: Iterator[tuple[int, Any]], columns: Sequence[str]
+) -> Iterator[Record]:
+    for line, item in items:
+        where = f"{file.path}, line {line}"
+        if not isinstance(item, dict):
+            raise DataError(f'{where}: not a JSON object. Write each record as {{"{columns[0]}": ...}}.')
+        keys = list(item)
+        yield (
+            line,
+            [_json_cell(where, keys[place], item[keys[place]]) for place in _locate(where, keys, columns)],
+        )
+
+
+def _json_cell(where: str, key: str, value: Any) -> str:
+    if isinstance(value, list | dict):
+        raise DataError(f"{where}: {key!r} holds a list or an object. Give one string or number.")
+    if not isinstance(value, str):
+        return "" if value is None else json.dumps(value)
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise DataError(
+            f"{where}: {key!r} holds {value[error.start]!r}, half of a character that was cut. Remove it."
+        ) from None
+    return value.replace("\r\n", "\n")
+
+
+@dataclass(frozen=True)
+class _Header:
+    line: int
+    separator: str
+    names: list[str]
+    places: list[int]
+
+
+def _reader(lines: Iterator[str] | list[str], separator: str) -> Any:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    return csv.reader(lines, delimiter=separator, skipinitialspace=separator != "\t", strict=True)
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    try:
+        return next(_reader([line], separator), [])
+    except csv.Error:
+        return line.split(separator)
+
+
+def _find_header(file: TextFile, head: list[str], columns: Sequence[str]) -> _Header:
+    """The first line that names the columns. What stands above it is a title."""
+    usual = "\t" if suffix(file.path) in (".tsv", ".tab") else ","
+    candidates = []
+    for line, text in enumerate(head, 1):
+        for separator in dict.fromkeys(usual + _SEPARATORS):
+            names = [cell.strip() for cell in _cells(text[:20_000], separator)]
+            found = sum(bool(_find(column, names)) for column in columns)
+            width = sum(map(bool, names))
+            candidates.append(
+                ((found, min(width, 2) if found < len(columns) else 0, -line, len(names)), separator, names)
+            )
+    (_, _, line, _), separator, names = max(candidates, key=lambda candidate: candidate[0])
+    return _Header(-line, separator, names, _locate(f"{file.path}, line {-line}", names, columns))
+
+
+def _separated_records(file: TextFile, header: _Header) -> Iterator[Record]:
+    width = max(place for place, name in enumerate(header.names) if name) + 1
+    for line, raw in _rows(file, header):
+        cells = [cell.lstrip("\ufeff").strip() for cell in raw]
+        if not any(cells) or cells == header.names:  # joined files repeat their header
+            continue
+        if (
+            any(cells[len(header.names) :])
+            or len(cells) <= max(header.places)
+            or (width == 1 and any(cells[1:]))
+        ):
+            raise DataError(
+                f"{file.path}, line {line}: {len(cells)} cells, but the header on line {header.line} has "
+                f'{width}. Give each column one cell, and put text that holds {header.separator!r} in "quotes".'
+            )
+        yield line, [cells[place] for place in header.places]
+
+
+def _rows(file: TextFile, header: _Header) -> Iterator[tuple[int, list[str]]]:
+    def body() -> Iterator[str]:
+        return islice(file.lines(), header.line, None)
+
+    # Many TSV files quote nothing, so a lone " is only text. Their sign is one whole row on every line.
+    width = len(header.names)
+    if header.separator == "\t" and all(line.count("\t") == width - 1 for line in body() if line.strip()):
+        for number, line in enumerate(body(), header.line + 1):
+            cells = _cells(line, "\t")
+            yield number, cells if len(cells) == width else line.split("\t")
+        return
+    reader, number = _reader((line + "\n" for line in body()), header.separator), header.line + 1
+    try:
+        for cells in reader:
+            yield number, cells
+            number = header.line + reader.line_num + 1
+    except csv.Error as error:
+        raise DataError(
+            f"{file.path}, line {number}: a quoted cell does not end properly ({error}). "
+            'Close the quote, and write a " inside it as "".'
+        ) from None
