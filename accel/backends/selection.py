@@ -27,6 +27,8 @@ _VARIABLES = ("ACCEL_BACKEND", "DS_ACCELERATOR")
 
 _loaded: dict[str, Accelerator] = {}
 _failures: dict[str, str] = {}
+# Backends may share a device type, as a plug-in that computes on the host does. The last one selected has it.
+_by_device_type: dict[str, Accelerator] = {}
 
 
 class NoSuchHardware(BackendError):
@@ -40,6 +42,12 @@ def get_accelerator(name: str | None = None) -> Accelerator:
 
 def select(name: str | None = None) -> tuple[Accelerator, str]:
     """The backend in force and the reason for it."""
+    accelerator, reason = _choose(name)
+    _by_device_type[accelerator.device_type] = accelerator
+    return accelerator, reason
+
+
+def _choose(name: str | None) -> tuple[Accelerator, str]:
     requests = [(name, "asked for by name"), *((os.environ.get(key), f"set by {key}") for key in _VARIABLES)]
     for request, reason in requests:
         wanted = (request or "").strip().lower()
@@ -55,13 +63,11 @@ def select(name: str | None = None) -> tuple[Accelerator, str]:
 
 def accelerator_for(device: torch.device) -> Accelerator:
     """The backend that a tensor on `device` belongs to. Meta tensors count as the host's."""
-    for accelerator in reversed(_loaded.values()):
-        if accelerator.device_type == device.type:
-            return accelerator
-    active = get_accelerator()
-    if active.device_type == device.type:
-        return active
-    return get_accelerator("cpu" if device.type == "meta" else device.type)
+    device_type = "cpu" if device.type == "meta" else device.type
+    if device_type not in _by_device_type and get_accelerator().device_type != device_type:
+        loaded = (name for name, accelerator in _loaded.items() if accelerator.device_type == device_type)
+        get_accelerator("cpu" if device_type == "cpu" else next(loaded, device_type))
+    return _by_device_type[device_type]
 
 
 def backend_names() -> list[str]:
