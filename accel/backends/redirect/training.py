@@ -1,0 +1,141 @@
+"""Redirects autocast, the gradient scaler, data loaders, generators and distributed training."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+from accel.backends.redirect.devices import Target
+from accel.backends.redirect.patches import Patches
+
+Arguments = dict[str, Any]
+
+
+def redirect_training(patches: Patches, target: Target) -> None:
+    _redirect_autocast(patches, target)
+    _redirect_scaler(patches, target)
+    if dist.is_available():
+        _redirect_distributed(patches, target)
+
+    def unpinned(given: Arguments) -> None:
+        if given.get("pin_memory") and not target.hw.capabilities.pinned_memory:
+            patches.uses["pinned memory"] += 1
+            given["pin_memory"] = False
+
+    patches.replace(DataLoader, "__init__", _rewriting(DataLoader.__init__, unpinned))
+
+
+def _rewriting(function: Callable[..., Any], rewrite: Callable[[Arguments], None]) -> Callable[..., Any]:
+    """`function`, after `rewrite` has changed its arguments by name, however they were passed."""
+    signature = inspect.signature(function)
+
+    @wraps(function)
+    def rewritten(*args: Any, **options: Any) -> Any:
+        bound = signature.bind(*args, **options)
+        rewrite(bound.arguments)
+        return function(*bound.args, **bound.kwargs)
+
+    return rewritten
+
+
+def _redirect_autocast(patches: Patches, target: Target) -> None:
+    hw = target.hw
+
+    def on_target(given: Arguments) -> None:
+        if not str(given["device_type"]).startswith("cuda"):
+            return
+        patches.uses["autocast"] += 1
+        # CUDA's default is fp16, which the script's scaler expects. The host's is bf16.
+        dtype = given.get("dtype") or torch.float16
+        given.update(device_type=hw.device_type, dtype=dtype)
+        if given.get("enabled", True) and dtype == torch.bfloat16 and not hw.is_bf16_supported():
+            hw.autocast("bf16")  # Raises, with the fix.
+
+    def retype(given: Arguments) -> None:
+        if given.get("device_type") == "cuda":
+            given["device_type"] = hw.device_type
+
+    def for_target(query: Callable[[str], Any]) -> Callable[..., Any]:
+        return lambda device_type="cuda": query(hw.device_type if device_type == "cuda" else device_type)
+
+    patches.replace(torch.autocast, "__init__", _rewriting(torch.autocast.__init__, on_target))
+    for name in ("custom_fwd", "custom_bwd"):
+        patches.replace(torch.amp, name, _rewriting(getattr(torch.amp, name), retype))
+    queries = {
+        name: for_target(getattr(torch, name)) for name in ("is_autocast_enabled", "get_autocast_dtype")
+    }
+    patches.overlay(torch, {**queries, "Generator": _generator_class(patches, target)}, counted=False)
+
+
+def _generator_class(patches: Patches, target: Target) -> type:
+    class MakesGenerators(type):
+        def __call__(cls, device: Any = "cpu") -> torch.Generator:
+            translated = target.translate(device)
+            if translated is not device:
+                patches.uses["torch.Generator"] += 1
+            return torch.Generator(translated)
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, torch.Generator)
+
+    return MakesGenerators("Generator", (), {})
+
+
+def _redirect_scaler(patches: Patches, target: Target) -> None:
+    build = torch.amp.GradScaler.__init__
+    signature = inspect.signature(build)
+
+    @wraps(build)
+    def __init__(scaler: Any, *args: Any, **options: Any) -> None:
+        given = dict(signature.bind(scaler, *args, **options).arguments)
+        del given["self"]
+        if not str(given.pop("device", "cuda")).startswith("cuda"):
+            return build(scaler, *args, **options)
+        patches.uses["GradScaler"] += 1
+        # The backend's own scaler knows how its hardware overflows. A script's subclass keeps its class.
+        made = target.hw.grad_scaler(**given)
+        vars(scaler).update(vars(made))
+        if type(scaler) in (torch.amp.GradScaler, torch.cuda.amp.GradScaler):
+            scaler.__class__ = type(made)
+
+    patches.replace(torch.amp.GradScaler, "__init__", __init__)
+
+
+def _redirect_distributed(patches: Patches, target: Target) -> None:
+    hw = target.hw
+    # Without a device of their own, ranks have no device index to give.
+    on_host = hw.device_type == "cpu"
+
+    def other_backend(given: Arguments) -> None:
+        if "nccl" in str(given.get("backend")).lower():
+            patches.uses["nccl"] += 1
+            given["backend"] = hw.process_group_backend()
+        # It only makes nccl connect early.
+        given.pop("device_id", None)
+
+    def without_devices(given: Arguments) -> None:
+        if hw.capabilities.shared_device:
+            given.pop("device_ids", None)
+
+    def ddp_devices(given: Arguments) -> None:
+        if given.get("device_ids"):
+            patches.uses["DistributedDataParallel(device_ids=)"] += 1
+            given["device_ids"] = None if on_host else [target.device(each) for each in given["device_ids"]]
+        if given.get("output_device") is not None:
+            given["output_device"] = None if on_host else target.device(given["output_device"])
+
+    replacements = {
+        "init_process_group": _rewriting(dist.init_process_group, other_backend),
+        "new_group": _rewriting(dist.new_group, other_backend),
+        "barrier": _rewriting(dist.barrier, without_devices),
+        "is_nccl_available": lambda: True,
+    }
+    patches.overlay(dist, replacements, counted=False)
+    patches.replace(
+        DistributedDataParallel, "__init__", _rewriting(DistributedDataParallel.__init__, ddp_devices)
+    )
