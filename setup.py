@@ -34,7 +34,7 @@ setup(
         "npu": ["torch-npu"],
         "tensorboard": ["tensorboard"],
         "transformers": ["transformers"],
-        "wandb": ["wandb"],
+        "wandb": ["wandb>=0.32"],
         "dev": [
             "accel-hal[deepspeed,tensorboard,transformers,wandb]",
             "hypothesis",

@@ -169,7 +169,7 @@ def _separated_records(file: TextFile, header: _Header) -> Iterator[Record]:
         ):
             raise DataError(
                 f"{file.path}, line {line}: {len(cells)} cells, but the header on line {header.line} has "
-                f'{width}. Give each column one cell, and put text that holds {header.separator!r} in "quotes".'
+                f"{width}. Give each column one cell, and quote text that holds {header.separator!r}."
             )
         yield line, [cells[place] for place in header.places]
 
