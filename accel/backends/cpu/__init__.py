@@ -1,8 +1,9 @@
 """The host's processors as a backend."""
 
-import platform
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -10,15 +11,23 @@ from torch import Tensor
 
 from accel.backends.base import Accelerator
 from accel.backends.capabilities import Capabilities
+from accel.backends.cpu import library, pointwise, products
+from accel.backends.cpu.attention import short_attention
+from accel.backends.cpu.heap import keep_freed_memory
+from accel.backends.cpu.processor import describe_processor
 from accel.backends.host import host_memory
+from accel.masks import Mask
 
-
-def _cpu_info() -> dict[str, str]:
-    try:
-        lines = Path("/proc/cpuinfo").read_text().split("\n\n")[0].splitlines()
-    except OSError:
-        return {}
-    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+_KERNELS: tuple[Callable[..., Any], ...] = (
+    pointwise.gelu,
+    pointwise.layer_norm,
+    pointwise.rms_norm,
+    pointwise.rotary,
+    pointwise.swiglu,
+    products.cross_entropy_rows,
+)
+# torch's products come from Intel's library, which is tuned for Intel's processors and not for AMD's.
+_AMD_KERNELS = (products.linear, products.multiply_into)
 
 
 class CpuAccelerator(Accelerator):
@@ -28,12 +37,16 @@ class CpuAccelerator(Accelerator):
     device_type = "cpu"
 
     def __init__(self) -> None:
-        info = _cpu_info()
-        flags = set(info.get("flags", info.get("Features", "")).split())
+        processor = describe_processor()
+        flags = processor.features
+        is_amd = processor.vendor == "AuthenticAMD" and "avx2" in flags
+        offered = () if library.switched_off() else _KERNELS + (_AMD_KERNELS if is_amd else ())
+        self._kernels = {kernel.__name__: kernel for kernel in offered}
         self.capabilities = Capabilities(
-            hardware=info.get("model name") or f"{platform.machine()} CPU",
+            hardware=processor.name,
             native_bf16=bool(flags & {"amx_bf16", "avx512_bf16", "bf16"}),
             native_fp16="amx_fp16" in flags,
+            fused_kernels=frozenset(() if library.why_absent() else self._kernels),
             optimizer_kernels=("torch-fused",),
             host_memory=True,
             shared_device=True,
@@ -86,3 +99,21 @@ class CpuAccelerator(Accelerator):
 
     def set_rng_state(self, state: Tensor) -> None:
         torch.set_rng_state(state)
+
+    def tune_process(self) -> None:
+        keep_freed_memory()
+
+    def versions(self) -> dict[str, str]:
+        if absent := library.why_absent():
+            return {"cpu kernels": f"not in use: {absent}"}
+        return {"cpu kernels": "compiled" if library.functions() else "not in use: they did not compile"}
+
+    def kernel(self, name: str) -> Callable[..., Any] | None:
+        return self._kernels.get(name)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, dropout: float) -> Tensor:
+        if not dropout and not torch.compiler.is_compiling():
+            out = short_attention(q, k, v, mask, scale)
+            if out is not NotImplemented:
+                return out
+        return super()._attend(q, k, v, mask, scale, dropout)

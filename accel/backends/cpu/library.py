@@ -1,0 +1,101 @@
+"""Calling the compiled kernels, which see only addresses: what they may be given is decided here."""
+
+import ctypes
+import os
+import warnings
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from accel.backends.cpu.build import BuildError, cached_path, compiler, load_library
+
+SWITCH = "ACCEL_CPU_KERNELS"
+
+# After the thread count: i is an integer, p an address and d a double.
+_SIGNATURES = {
+    "attention": "pd",
+    "cross_entropy_rows": "iipppp",
+    "gelu": "iippp",
+    "linear_backward": "iiipppppp",
+    "linear_forward": "iiipppp",
+    "multiply_into": "iiipiipiipp",
+    "norm_backward": "iiidpppppp",
+    "norm_forward": "iiidpppp",
+    "rotary": "iiiipiiippiidp",
+    "swiglu_backward": "ippppp",
+    "swiglu_forward": "ippp",
+}
+_TYPES = {"i": ctypes.c_int64, "p": ctypes.c_void_p, "d": ctypes.c_double}
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def switched_off() -> bool:
+    return os.environ.get(SWITCH, "").strip().lower() in ("0", "false", "no", "off")
+
+
+def why_absent() -> str | None:
+    """Why there will be no kernels, as far as can be told without building them."""
+    if switched_off():
+        return f"turned off by {SWITCH}"
+    return None if compiler() or os.path.exists(cached_path()) else "no C++ compiler was found"
+
+
+@cache
+def functions() -> dict[str, Callable[..., int]]:
+    """The kernels by name, built if need be. Where that fails there are none, and one warning."""
+    if switched_off():
+        return {}
+    try:
+        library = load_library()
+    except BuildError as error:
+        warnings.warn(
+            f"accel's CPU kernels are not in use, so steps take longer: {error}. Install g++ or name a "
+            f"compiler with OpenMP in CXX, or set {SWITCH}=0 to do without them.",
+            stacklevel=2,
+        )
+        return {}
+    found = {name: library[name] for name in _SIGNATURES}
+    for name, function in found.items():
+        function.argtypes = [_TYPES[letter] for letter in "i" + _SIGNATURES[name]]
+    return dict(found)
+
+
+def takes(*tensors: Tensor | None) -> bool:
+    """Whether these are ordinary fp32 host tensors, with nothing watching the operations on them."""
+    if (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    ):
+        return False
+    for tensor in tensors:
+        if tensor is not None and not (tensor.dtype is torch.float32 and is_plain(tensor)):
+            return False
+    return bool(functions())
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return (
+        type(tensor) in _PLAIN
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_neg())
+        and tensor.numel() > 0
+    )
+
+
+def address(tensor: Tensor) -> int:
+    start = tensor.data_ptr()
+    # Sharding engines free a weight's memory between uses. Reading it then would kill the process.
+    if start <= tensor.storage_offset() * 8:
+        raise RuntimeError("A tensor's memory was released before a kernel could read it.")
+    return start
+
+
+def run(name: str, *arguments: Tensor | float | None) -> None:
+    """Call a kernel. Tensors go by address, and are kept alive meanwhile even if they are temporary."""
+    raw = [address(value) if isinstance(value, Tensor) else value for value in arguments]
+    if functions()[name](torch.get_num_threads(), *raw):
+        raise MemoryError(f"The {name} kernel could not allocate its working memory.")

@@ -1,0 +1,158 @@
+// Attention for rows short enough that one head's keys and values stay in cache. Queries are taken a
+// band at a time, over only the keys that the band can see. The backward pass recomputes the weights.
+#include "tile.h"
+
+constexpr i64 BAND = 4 * TILE_ROWS;
+
+// [batch, heads, rows, features], with features adjacent.
+template <class Element>
+struct Heads {
+  Element* data;
+  i64 batch_step, head_step, row_step;
+  Element* at(i64 batch, i64 head, i64 row) const {
+    return data + batch * batch_step + head * head_step + row * row_step;
+  }
+};
+
+// Filled from Python as 64-bit integers, in this order. Only the backward pass has dq, dk and dv,
+// and there `out` holds the output's gradient. `keep` may be null.
+struct Problem {
+  i64 batch, heads, kv_heads, queries, keys, width, causal;
+  Heads<const uint8_t> keep;
+  Heads<float> q, k, v, out, dq, dk, dv;
+
+  // One past the last key that a query sees.
+  i64 reach(i64 b, i64 head, i64 query) const {
+    i64 end = causal ? most(0, query + 1 + keys - queries) : keys;
+    if (!keep.data) return end;
+    const uint8_t* seen = keep.at(b, head, query);
+    for (uint64_t word; end >= 8 && (memcpy(&word, seen + end - 8, 8), !word);) end -= 8;
+    while (end && !seen[end - 1]) end--;
+    return end;
+  }
+};
+
+// c [m, n] (+)= a [m, k] @ the first k rows of panels that are `depth` deep.
+static void product(i64 m, i64 n, i64 k, Matrix a, const float* panels, i64 depth, float* c, i64 c_step,
+                    bool add = false) {
+  for (i64 j = 0; j < n; j += TILE_COLUMNS)
+    for (i64 i = 0; i < m; i += TILE_ROWS) {
+      float* corner = c + i * c_step + j;
+      tile(m - i, n - j, k, a.from(i, 0), panels + j * depth, {add ? corner : nullptr, c_step}, corner, c_step);
+    }
+}
+
+// Turn the first `reach` scores into weights, and the rest of `length` into zeros.
+INLINE void softmax(float* row, i64 reach, i64 length, const uint8_t* seen, float scale) {
+  i64 whole = round_up(reach, LANES);
+  if (seen && memchr(seen, 0, reach)) {
+#pragma omp simd
+    for (i64 j = 0; j < reach; j++) row[j] = seen[j] ? row[j] : -INF;
+  }
+  if (reach < whole) {
+    vec lane;
+    for (int i = 0; i < LANES; i++) lane[i] = i;
+    store(row + whole - LANES, lane < float(reach % LANES) ? load(row + whole - LANES) : splat(-INF));
+  }
+  float top = largest(row, whole);
+  if (top == -INF) top = 0;
+  vec total = {};
+  for (i64 j = 0; j < whole; j += LANES) {
+    vec e = exp_negative((load(row + j) - top) * scale);
+    store(row + j, e);
+    total += e;
+  }
+  float factor = reach ? 1 / sum(total) : 0;
+  for (i64 j = 0; j < length; j += LANES) store(row + j, j < whole ? load(row + j) * factor : vec{});
+}
+
+// From the gradient of the weights to that of the scores, in place.
+INLINE void softmax_backward(const float* weights, float* row, i64 length, float scale) {
+  vec total = {};
+  for (i64 j = 0; j < length; j += LANES) total += load(weights + j) * load(row + j);
+  float mean = sum(total);
+  for (i64 j = 0; j < length; j += LANES) store(row + j, load(weights + j) * (load(row + j) - mean) * scale);
+}
+
+static void clear(float* rows, i64 count, i64 width, i64 step) {
+  for (i64 i = 0; i < count; i++) memset(rows + i * step, 0, width * sizeof(float));
+}
+
+static bool all_zero(Matrix rows, i64 count, i64 width) {
+  for (i64 i = 0; i < count; i++)
+    for (i64 j = 0; j < width; j++)
+      if (rows.data[i * rows.row_step + j] != 0) return false;
+  return true;
+}
+
+// One key head of one row of the batch, and every query head that shares it.
+static int attend(const Problem& p, i64 b, i64 kv_head, float scale) {
+  const bool backward = p.dq.data;
+  const i64 group = p.heads / p.kv_heads, width = p.width;
+  i64 keys = 0;
+  for (i64 head = kv_head * group; head < (kv_head + 1) * group; head++)
+    for (i64 query = p.queries - 1; query >= 0 && keys < p.keys; query--) keys = most(keys, p.reach(b, head, query));
+
+  const i64 wide = round_up(width, TILE_COLUMNS), step = round_up(keys, TILE_COLUMNS) + 16, sheet = wide * step;
+  float* k_columns = scratch(5 * sheet + 2 * BAND * step + BAND * wide);
+  if (!k_columns) return NO_MEMORY;
+  float *v_packed = k_columns + sheet, *k_rows = v_packed + sheet, *dk = k_rows + sheet, *dv = dk + sheet;
+  float *weights = dv + sheet, *d_scores = weights + BAND * step, *band = d_scores + BAND * step;
+  Matrix k{p.k.at(b, kv_head, 0), p.k.row_step, 1}, v{p.v.at(b, kv_head, 0), p.v.row_step, 1};
+  pack_panels(k.transposed(), width, keys, k_columns);
+  if (backward) {
+    pack_panels(v.transposed(), width, keys, v_packed);
+    pack_panels(k, keys, width, k_rows);
+    memset(dk, 0, 2 * sheet * sizeof(float));
+  } else {
+    pack_panels(v, keys, width, v_packed);
+  }
+
+  for (i64 head = kv_head * group; head < (kv_head + 1) * group; head++)
+    for (i64 first = 0; first < p.queries; first += BAND) {
+      i64 rows = least(BAND, p.queries - first), reaches[BAND], reach = 0;
+      Matrix q{p.q.at(b, head, first), p.q.row_step, 1}, d_out{p.out.at(b, head, first), p.out.row_step, 1};
+      // Padded queries send back no gradient.
+      if (backward && all_zero(d_out, rows, width)) {
+        clear(p.dq.at(b, head, first), rows, width, p.dq.row_step);
+        continue;
+      }
+      for (i64 i = 0; i < rows; i++) reach = most(reach, reaches[i] = p.reach(b, head, first + i));
+      i64 length = round_up(reach, TILE_COLUMNS);
+      product(rows, length, width, q, k_columns, width, weights, step);
+      for (i64 i = 0; i < rows; i++)
+        softmax(weights + i * step, reaches[i], length, p.keep.data ? p.keep.at(b, head, first + i) : nullptr, scale);
+      if (!backward) {
+        product(rows, width, reach, {weights, step, 1}, v_packed, keys, p.out.at(b, head, first), p.out.row_step);
+        continue;
+      }
+      product(rows, length, width, d_out, v_packed, width, d_scores, step);
+      for (i64 i = 0; i < rows; i++) softmax_backward(weights + i * step, d_scores + i * step, length, scale);
+      product(rows, width, reach, {d_scores, step, 1}, k_rows, keys, p.dq.at(b, head, first), p.dq.row_step);
+      pack_panels(d_out, rows, width, band);
+      product(reach, wide, rows, {weights, 1, step}, band, rows, dv, wide, true);
+      pack_panels(q, rows, width, band);
+      product(reach, wide, rows, {d_scores, 1, step}, band, rows, dk, wide, true);
+    }
+
+  if (backward) {
+    for (i64 key = 0; key < keys; key++) {
+      memcpy(p.dk.at(b, kv_head, key), dk + key * wide, width * sizeof(float));
+      memcpy(p.dv.at(b, kv_head, key), dv + key * wide, width * sizeof(float));
+    }
+    clear(p.dk.at(b, kv_head, keys), p.keys - keys, width, p.dk.row_step);
+    clear(p.dv.at(b, kv_head, keys), p.keys - keys, width, p.dv.row_step);
+  }
+  return DONE;
+}
+
+// `scale` is positive.
+KERNEL attention(i64 threads, const Problem* problem, double scale) {
+  const Problem& p = *problem;
+  int status = DONE;
+  threads = team(threads, p.batch * p.heads * p.queries * p.keys * 4);
+#pragma omp parallel for num_threads(threads) schedule(guided) reduction(| : status)
+  for (i64 task = 0; task < p.batch * p.kv_heads; task++)
+    status |= attend(p, task / p.kv_heads, task % p.kv_heads, scale);
+  return status;
+}
