@@ -1,0 +1,102 @@
+"""DeepSpeed as a library: whether it is there, how to load it for our backend, and its optimizer kernels."""
+
+import os
+import shutil
+import sys
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from packaging.version import Version
+
+from accel.backends.capabilities import Capabilities, Library
+from accel.errors import BackendError
+
+# The engine reads DeepSpeed's partitions, whose layout is not a public interface.
+_SUPPORTED_SERIES = (0, 20)
+_INSTALL = 'pip install "deepspeed==0.20.*" ninja'
+_DEVICE_TYPES = ("cuda", "npu", "cpu", "xpu", "hpu", "mlu", "sdaa")
+
+
+def probe(capabilities: Capabilities, device_type: str) -> Library:
+    """What DeepSpeed can do on this backend, found without importing it."""
+    try:
+        version = metadata.version("deepspeed") if find_spec("deepspeed") else None
+    except (metadata.PackageNotFoundError, ValueError):
+        version = None
+    if version is None:
+        return Library(problem=f"DeepSpeed is not installed ({_INSTALL})")
+    if Version(version).release[:2] != _SUPPORTED_SERIES:
+        return Library(version, f"DeepSpeed {version} is installed, and accel drives 0.20 ({_INSTALL})")
+    if capabilities.simulated or device_type not in _DEVICE_TYPES:
+        return Library(version, f"DeepSpeed cannot drive {capabilities.hardware}")
+    lacks = {}
+    if device_type == "cpu" and not _cpu_has_fp16():
+        lacks["fp16"] = "DeepSpeed refuses fp16 on a CPU without fp16 instructions"
+    if not (shutil.which("c++") and _ninja_folder()):
+        reason = "DeepSpeed compiles this kernel on first use, and needs ninja and a C++ compiler"
+        lacks["deepspeed-cpu"] = lacks["deepspeed-fused"] = reason
+    elif device_type != "cuda":
+        lacks["deepspeed-fused"] = "DeepSpeed's FusedAdam and FusedLamb are CUDA kernels"
+    elif not (shutil.which("nvcc") or os.environ.get("CUDA_HOME")):
+        lacks["deepspeed-fused"] = "DeepSpeed compiles this kernel on first use, and there is no nvcc"
+    return Library(version, lacks=lacks)
+
+
+def load(device_type: str) -> ModuleType:
+    """Import DeepSpeed for our device type. Left to itself it picks one at import."""
+    if ninja := _ninja_folder():
+        os.environ["PATH"] = os.pathsep.join(dict.fromkeys([*os.get_exec_path(), ninja]))
+    chosen = os.environ.get("DS_ACCELERATOR")
+    os.environ["DS_ACCELERATOR"] = device_type
+    try:
+        import deepspeed
+
+        driving = deepspeed.get_accelerator().device_name()
+    except Exception as error:
+        raise BackendError(
+            f"DeepSpeed fails to load ({error}). Reinstall it, or use --engine fsdp."
+        ) from error
+    finally:
+        # accel reads this variable too, so it must keep saying what the user said.
+        os.environ.pop("DS_ACCELERATOR")
+        os.environ.update({"DS_ACCELERATOR": chosen} if chosen is not None else {})
+    if driving != device_type:
+        raise BackendError(
+            f"DeepSpeed was already imported for {driving}, and accel runs on {device_type}. "
+            f"Set DS_ACCELERATOR={device_type} before the script starts."
+        )
+    # Its shared-memory collective serves inference only, and takes over a minute to compile.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    return deepspeed
+
+
+def fused_optimizer(
+    kernel: str, rule: str, groups: list[dict[str, Any]], device_type: str, **options: Any
+) -> Any:
+    """`kernel` is "deepspeed-fused" or "deepspeed-cpu"; `rule` is "adamw", "adam" or "lamb"."""
+    operators = load(device_type).ops
+    if rule == "lamb":
+        return operators.lamb.FusedLamb(groups, **options)
+    if kernel == "deepspeed-cpu":
+        return operators.adam.DeepSpeedCPUAdam(groups, adamw_mode=rule == "adamw", **options)
+    return operators.adam.FusedAdam(groups, adam_w_mode=rule == "adamw", **options)
+
+
+def whole_shape(parameter: Any) -> tuple[int, ...] | None:
+    """The shape of a parameter that `zero.Init` has partitioned; None for any other."""
+    return tuple(parameter.ds_shape) if hasattr(parameter, "ds_shape") else None
+
+
+def _ninja_folder() -> str | None:
+    # A virtual environment that was never activated has it beside the interpreter.
+    ninja = shutil.which("ninja") or shutil.which("ninja", path=Path(sys.executable).parent)
+    return str(Path(ninja).parent) if ninja else None
+
+
+def _cpu_has_fp16() -> bool:
+    import torch
+
+    return torch.backends.mkldnn.is_available() and bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())

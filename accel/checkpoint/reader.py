@@ -1,0 +1,90 @@
+"""Reads any part of a checkpoint, holding at most one tensor at a time."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from accel.checkpoint import manifest
+from accel.checkpoint.region import Region, assemble
+from accel.errors import CheckpointError
+
+
+def state_key(name: str, slot: str) -> str:
+    """The key of a parameter's optimizer tensor, such as its "exp_avg"."""
+    return f"{name}::{slot}"
+
+
+class Checkpoint:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.contents = manifest.read(self.path)
+        self.step: int = self.contents["step"]
+        self.settings: dict[str, Any] = self.contents["settings"]
+        self.extra: dict[str, Any] = self.contents["extra"]
+
+    @property
+    def names(self) -> list[str]:
+        """Every name under which the model holds a saved weight; a tied one has several."""
+        return list(self.contents["weights"])
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self.contents["tensors"][self._key(name)]["shape"])
+
+    def weight(self, name: str) -> Tensor:
+        return self.read(self._key(name))
+
+    def verify(self, share: int = 0, shares: int = 1) -> None:
+        """Check the files against their checksums. Ranks can each take a share."""
+        for name, expected in sorted(self.contents["files"].items())[share::shares]:
+            try:
+                size = (self.path / name).stat().st_size
+                if size != expected["bytes"]:
+                    raise manifest.damaged(self.path, f"{name} has {size} of its {expected['bytes']} bytes")
+                if manifest.file_digest(self.path / name) != expected["sha256"]:
+                    raise manifest.damaged(self.path, f"{name} does not match its checksum")
+            except OSError as error:
+                raise manifest.damaged(self.path, f"{name} cannot be read ({error.strerror})") from error
+
+    def read(self, key: str, region: Region | None = None) -> Tensor:
+        """A whole tensor, or the flat values of one region of it."""
+        entry = self.contents["tensors"][key]
+        dtype = getattr(torch, entry["dtype"])
+        parts = list(self._parts(key, region))
+        if region is None or any(saved.columns != region.columns for saved, _ in parts):
+            whole = assemble(entry["shape"], dtype, ((saved, self._load(key, file)) for saved, file in parts))
+            return whole if region is None else region.cut(whole)
+        values = torch.empty(region.stop - region.start, dtype=dtype, device="cpu")
+        for saved, file in parts:
+            start, stop = max(saved.start, region.start), min(saved.stop, region.stop)
+            overlap = self._load(key, file).reshape(-1)[start - saved.start : stop - saved.start]
+            values[start - region.start : stop - region.start] = overlap
+        return values
+
+    def _parts(self, key: str, wanted: Region | None) -> Iterator[tuple[Region, str]]:
+        """The saved parts that may overlap the wanted region."""
+        for part in self.contents["tensors"][key]["parts"]:
+            saved = Region(part["start"], part["stop"], tuple(part["columns"]) if "columns" in part else None)
+            comparable = wanted is not None and wanted.columns == saved.columns
+            if wanted is None or not comparable or (saved.start < wanted.stop and wanted.start < saved.stop):
+                yield saved, part["file"]
+
+    def _load(self, key: str, file: str) -> Tensor:
+        if file not in self.contents["files"]:
+            raise manifest.damaged(self.path, f"{key} is said to lie in a file that is not listed")
+        try:
+            with safe_open(self.path / file, framework="pt") as tensors:
+                return tensors.get_tensor(key)
+        except (OSError, SafetensorError) as error:
+            raise manifest.damaged(self.path, f"{file} cannot be read ({error})") from error
+
+    def _key(self, name: str) -> str:
+        if name not in self.contents["weights"]:
+            raise CheckpointError(
+                f"The checkpoint {self.path} has no weight {name!r}: it is another model's."
+            )
+        return self.contents["weights"][name]

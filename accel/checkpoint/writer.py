@@ -1,0 +1,152 @@
+"""Writes a checkpoint so that it appears whole or not at all.
+
+One rank calls `begin`, every rank writes its parts there with a `PartWriter`, and one rank calls `commit`.
+"""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save
+from torch import Tensor, contiguous_format
+
+from accel.checkpoint import manifest
+from accel.checkpoint.region import Region
+from accel.errors import CheckpointError
+
+# Tensors pass through host memory on their way to a file; this bounds how many at once.
+_FILE_BYTES = 2**27
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(
+            f"The checkpoint {path} could not be written: {error.strerror or error}. Earlier checkpoints are "
+            "untouched. Free some space, or save to another folder."
+        ) from error
+
+
+def begin(path: Path) -> Path:
+    """Make the hidden folder beside `path` in which the checkpoint is put together."""
+    with _writing(path):
+        if path.exists() and not _may_replace(path):
+            raise CheckpointError(
+                f"{path} exists and is not a checkpoint, so it is left alone. Use another path."
+            )
+        draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+        draft.mkdir(parents=True)
+    return draft
+
+
+def _may_replace(path: Path) -> bool:
+    if not path.is_dir():
+        return False
+    names = [entry.name for entry in path.iterdir()]
+    others = [name for name in names if not manifest.TENSOR_FILE.fullmatch(name)]
+    # A manifest.json with none of our tensor files beside it is somebody else's.
+    return not others or (manifest.NAME in others and len(others) < len(names))
+
+
+class PartWriter:
+    """Writes one rank's parts, and lists them for the manifest."""
+
+    def __init__(self, path: Path, draft: Path, rank: int) -> None:
+        self._path, self._draft = path, draft
+        self._prefix = f"{draft.suffixes[-2][1:]}-rank{rank}"
+        self._held: dict[str, Tensor] = {}
+        self._held_bytes = 0
+        self._listing: dict[str, Any] = {"files": {}, "tensors": {}}
+
+    @property
+    def _file(self) -> str:
+        return f"{self._prefix}-{len(self._listing['files'])}.safetensors"
+
+    def add(self, key: str, shape: Iterable[int], region: Region, values: Tensor) -> None:
+        part = {"file": self._file, "start": region.start, "stop": region.stop}
+        entry = {"shape": list(shape), "dtype": str(values.dtype).removeprefix("torch."), "parts": []}
+        self._listing["tensors"][key] = entry
+        if not values.numel():
+            return
+        entry["parts"] = [part if region.columns is None else {**part, "columns": region.columns}]
+        self._held[key] = values.detach().to("cpu", copy=True, memory_format=contiguous_format)
+        self._held_bytes += values.nbytes
+        if self._held_bytes >= _FILE_BYTES:
+            self._flush()
+
+    def finish(self) -> dict[str, Any]:
+        if self._held:
+            self._flush()
+        return self._listing
+
+    def _flush(self) -> None:
+        if not self._draft.is_dir():
+            raise CheckpointError(
+                f"A rank cannot see {self._draft.parent}, so the checkpoint would be incomplete. "
+                "Save to a folder that all nodes share."
+            )
+        file = self._draft / self._file
+        with _writing(self._path):
+            _write_durably(file, save(self._held))
+            self._listing["files"][file.name] = {
+                "bytes": file.stat().st_size,
+                "sha256": manifest.file_digest(file),
+            }
+        self._held, self._held_bytes = {}, 0
+
+
+def commit(path: Path, draft: Path, listings: list[dict[str, Any]], contents: dict[str, Any]) -> None:
+    files: dict[str, Any] = {}
+    tensors: dict[str, Any] = {}
+    for listing in listings:
+        files.update(listing["files"])
+        for key, entry in listing["tensors"].items():
+            tensors.setdefault(key, {**entry, "parts": []})["parts"] += entry["parts"]
+    with _writing(path):
+        _write_durably(
+            draft / manifest.NAME, manifest.encode({**contents, "files": files, "tensors": tensors})
+        )
+        _sync_folder(draft)
+        if path.exists():
+            _replace_in_place(path, draft, files)
+        else:
+            draft.rename(path)
+        _sync_folder(path.parent)
+
+
+def discard(draft: Path) -> None:
+    shutil.rmtree(draft, ignore_errors=True)
+
+
+def _replace_in_place(path: Path, draft: Path, files: Iterable[str]) -> None:
+    """No rename replaces a full folder, but file names differ between saves and the manifest is one file."""
+    stale = [entry for entry in path.iterdir() if manifest.TENSOR_FILE.fullmatch(entry.name)]
+    for name in [*files, manifest.NAME]:
+        _sync_folder(path)
+        (draft / name).replace(path / name)
+    _sync_folder(path)
+    for entry in stale:
+        entry.unlink()
+    draft.rmdir()
+
+
+def _write_durably(path: Path, data: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _sync_folder(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,61 @@
+"""Batches are tensors, or dicts and tuples of them, with a row in each first dimension."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from accel.errors import DataError
+
+
+def _map_columns(batch: Any, change: Callable[[Any], Any]) -> Any:
+    """Apply `change` to everything that has rows: tensors, arrays, and lists of plain values such as texts."""
+    if isinstance(batch, (Tensor, numpy.ndarray)):
+        return change(batch) if batch.ndim else batch
+    if isinstance(batch, Mapping):
+        return {key: _map_columns(value, change) for key, value in batch.items()}
+    if isinstance(batch, list) and all(isinstance(item, (str, int, float)) for item in batch):
+        return change(batch)
+    if isinstance(batch, (tuple, list)):
+        items = [_map_columns(item, change) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    return batch
+
+
+def count_rows(batch: Any) -> int:
+    sizes: set[int] = set()
+    _map_columns(batch, lambda column: sizes.add(len(column)))
+    if len(sizes) != 1:
+        found = (
+            f"has tensors of {sorted(sizes)} rows" if sizes else f"is a {type(batch).__name__} with no rows"
+        )
+        raise DataError(
+            f"A batch is a tensor, or a dict or tuple of tensors with the same number of rows; this one {found}."
+        )
+    return sizes.pop()
+
+
+def take_rows(batch: Any, start: int, stop: int) -> Any:
+    return _map_columns(batch, lambda column: column[start:stop])
+
+
+def rank_share(rows: int, ranks: int, rank: int) -> tuple[int, int]:
+    """A rank's range of rows. Sizes differ by at most one, and no row is dropped or repeated."""
+    size, spare = divmod(rows, ranks)
+    start = rank * size + min(rank, spare)
+    return start, start + size + (rank < spare)
+
+
+def to_device(batch: Any, device: torch.device, pin: bool = False) -> Any:
+    """With `pin`, host tensors go through page-locked memory, and the copy does not hold up the host."""
+
+    def move(column: Any) -> Any:
+        if not isinstance(column, Tensor):
+            return column
+        if pin and column.device.type == "cpu":
+            return column.contiguous().pin_memory().to(device, non_blocking=True)
+        return column.to(device)
+
+    return _map_columns(batch, move)

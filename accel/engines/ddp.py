@@ -1,0 +1,69 @@
+"""Data parallelism through torch's DistributedDataParallel."""
+
+from contextlib import nullcontext
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from accel.engines import all_reduce
+from accel.engines.pieces import Piece
+from accel.engines.single import SingleEngine
+from accel.engines.updater import StepReport
+
+
+class LossCarrier(nn.Module):
+    """Holds the model's parameters and passes a finished loss through.
+
+    A data-parallel wrapper needs to see only the loss, so users keep calling their own module.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, loss: Tensor) -> Tensor:
+        return loss
+
+
+class DdpEngine(SingleEngine):
+    def _place(self) -> list[Piece]:
+        pieces = super()._place()
+        settings = self.plan.settings
+        self._reducer = None
+        if not settings.delay_allreduce:
+            self._reducer = DistributedDataParallel(
+                LossCarrier(self.model),
+                broadcast_buffers=False,
+                init_sync=False,
+                bucket_cap_mb=settings.bucket_mb,  # type: ignore[arg-type]
+                find_unused_parameters=self._may_skip_parameters,
+                gradient_as_bucket_view=True,
+            )
+        return pieces
+
+    def _backward(self, loss: Tensor, last: bool) -> None:
+        if self._reducer is None:
+            loss.backward()
+            return
+        with nullcontext() if last else self._reducer.no_sync():
+            self._reducer(loss).backward()
+
+    def _update(self, divisor: float) -> StepReport:
+        if self._reducer is None:
+            self._reduce_all()
+        return super()._update(divisor)
+
+    def _reduce_all(self) -> None:
+        parameters = [self._source[name] for name in self._source.trainable]
+        used = all_reduce.used_on_any_rank([parameter.grad is not None for parameter in parameters])
+        grads = []
+        for parameter in (
+            parameter for parameter, anywhere in zip(parameters, used, strict=True) if anywhere
+        ):
+            parameter.grad = (
+                torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+            )
+            grads.append(parameter.grad)
+        all_reduce.average(grads, dist.group.WORLD, self.plan.settings.bucket_mb)

@@ -1,0 +1,165 @@
+"""DeepSpeed reduces and partitions the gradients, then calls our update on this rank's pieces."""
+
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from accel.backends import deepspeed
+from accel.backends.ranks import current_ranks
+from accel.checkpoint.region import Region, even_share
+from accel.engines.deepspeed.config import engine_config
+from accel.engines.deepspeed.partitions import OptimizerPartitions, ParameterPartitions, Partitions
+from accel.engines.pieces import Piece
+from accel.engines.scope import cast_norm_inputs
+from accel.engines.single import SingleEngine
+from accel.engines.updater import StepReport
+from accel.engines.usage import UsageWatch
+from accel.errors import SettingsError
+from accel.precision import half_dtype
+
+
+class _Callback(torch.optim.Optimizer):
+    """The optimizer that DeepSpeed sees."""
+
+    def __init__(self, parameters: list[nn.Parameter], on_step: Callable[[], None]) -> None:
+        super().__init__(parameters, {"lr": 0.0})
+        self._on_step = on_step
+
+    def step(self, closure: Any = None) -> Any:
+        self._on_step()
+
+
+class DeepSpeedEngine(SingleEngine):
+    """At stage 0 the masters are whole, as on one process."""
+
+    _in_step = True
+
+    def _place(self) -> list[Piece]:
+        source, stage = self._source, self.plan.settings.zero or 0
+        self._library = deepspeed.load(self.hw.device_type)
+        self._library.utils.logger.setLevel(logging.ERROR)
+        os.environ.setdefault("LOCAL_RANK", str(current_ranks().local_rank))
+        self._library.init_distributed(auto_mpi_discovery=False, verbose=False)
+        self._config = engine_config(self.plan, source.shape, self.hw.capabilities)
+        self._sharded = stage > 0
+        self._partitions: Partitions | None = None
+        if stage == 0:
+            pieces = super()._place()
+            # DeepSpeed refuses half weights that it did not cast itself, so the model joins afterwards.
+            carrier = nn.ModuleList()
+            self._initialize(carrier)
+            carrier.append(self.model)
+        else:
+            pieces = self._partition(stage)
+        self._usage = UsageWatch(source, self._may_skip_parameters)
+        self._usage.watch(source.trainable)
+        return pieces
+
+    def _initialize(self, module: nn.Module) -> None:
+        parameters = [self._source[name] for name in self._source.trainable]
+        try:
+            self._engine = self._library.initialize(
+                model=module, optimizer=_Callback(parameters, self._on_step), config=self._config
+            )[0]
+        except (AssertionError, ValueError) as error:
+            raise SettingsError(
+                f"DeepSpeed refuses this set-up: {error} Correct the DeepSpeed config."
+            ) from error
+
+    def _partition(self, stage: int) -> list[Piece]:
+        source, half = self._source, half_dtype(self.plan.settings.precision)
+        if half:
+            cast_norm_inputs(self.model)
+        exact = self._build_partitioned(half) if stage == 3 else self._build_whole(half)
+        source.move_buffers(self.hw.device)
+        self._initialize(self.model)
+        kind = ParameterPartitions if stage == 3 else OptimizerPartitions
+        partitions = self._partitions = kind(self._engine.optimizer, self.rank, self.world_size)
+
+        self._offsets: dict[str, int] = {}
+        pieces = []
+        for name, shape in source.shapes.items():
+            if not source[name].requires_grad:
+                region, values, primary = partitions.frozen(source[name])
+                pieces.append(Piece(name, shape, region, values, False, primary))
+                continue
+            region, self._offsets[name] = partitions.locate(source[name])
+            master = partitions.flat.detach().narrow(0, self._offsets[name], region.stop - region.start)
+            if name in exact:
+                # DeepSpeed made its masters from the rounded weights.
+                master.copy_(exact.pop(name) if stage == 3 else region.cut(exact.pop(name)))
+            pieces.append(Piece(name, shape, region, master, True, True))
+        return pieces
+
+    def _build_whole(self, half: torch.dtype | None) -> dict[str, Tensor]:
+        """Returns the fp32 weights, where the model will have half ones."""
+        source, exact = self._source, {}
+        for name in source.shapes:
+            source.materialize([name], torch.device("cpu") if half else self.hw.device)
+            if half and source[name].is_floating_point():
+                exact[name] = source[name].detach()
+                source.assign(name, exact[name].to(self.hw.device, half))
+        return exact
+
+    def _build_partitioned(self, half: torch.dtype | None) -> dict[str, Tensor]:
+        """Pass the parameters through `zero.Init` one by one. Returns this rank's fp32 share of half ones."""
+        source, exact = self._source, {}
+        waiting = [name for name in source.shapes if deepspeed.whole_shape(source[name]) is None]
+        # The config names the remote device.
+        with self._library.zero.Init(config_dict_or_path=self._config, dtype=half or torch.float32):
+            for name in waiting:
+                source.materialize([name], self.hw.device)
+                if half and source[name].requires_grad:
+                    share = Region(*even_share(source[name].numel(), self.world_size, self.rank))
+                    exact[name] = share.cut(source[name].detach()).to("cpu", copy=True)
+                _Holder(source[name])
+        return exact
+
+    def _backward(self, loss: Tensor, last: bool) -> None:
+        # What DeepSpeed's forward would have arranged, had the user called that and not their own module.
+        if self._partitions:
+            self._engine.optimizer.clear_backward_seen_flag()
+        loss = loss.clone()
+        loss.register_hook(lambda _: self._engine._backward_prologue())
+        self._engine.backward(loss, scale_wrt_gas=False)
+
+    def _update(self, divisor: float) -> StepReport:
+        self._divisor = divisor
+        self._report: StepReport | None = None
+        self._engine.step()
+        # On an overflow DeepSpeed does not call the optimizer.
+        if self._report is None:
+            self._usage.take_unused()
+        return self._report or self._updater.skip()
+
+    def _on_step(self) -> None:
+        unused = self._usage.take_unused()
+        if self._partitions is None:
+            for name in unused:
+                self._source[name].grad = None
+            self._report = super()._update(self._divisor)
+            return
+        grads = self._partitions.flat.grad
+        assert grads is not None
+        for piece in self._updater.pieces:
+            if piece.name not in unused:
+                piece.master.grad = grads.narrow(0, self._offsets[piece.name], piece.master.numel())
+        self._report = self._updater.update(self._divisor)
+
+    def _publish(self) -> None:
+        if self._partitions is None:
+            super()._publish()
+        else:
+            self._partitions.publish()
+
+
+class _Holder(nn.Module):
+    """`zero.Init` partitions a module's parameters as its constructor returns."""
+
+    def __init__(self, parameter: nn.Parameter) -> None:
+        super().__init__()
+        self.parameter = parameter

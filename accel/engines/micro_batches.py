@@ -1,0 +1,59 @@
+"""Splits a rank's rows into micro-batches, each weighted by its share of the global batch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from accel.engines import world
+from accel.engines.batches import count_rows, take_rows, to_device
+from accel.errors import DataError
+from accel.plan.plan import Plan
+
+Count = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    rows: Any
+    # Its counted items over those of the global batch; 0 for one that only keeps ranks in step.
+    share: float
+
+
+def split(batch: Any, count: Count | None, plan: Plan, in_step: bool) -> tuple[list[MicroBatch], float]:
+    """This rank's micro-batches and the global count. With `in_step`, every rank gets as many."""
+    settings = plan.settings
+    rows = count_rows(batch)
+    size = settings.micro_batch or max(1, -(-rows // (settings.accumulation or settings.pipeline)))
+    parts = [batch] if 0 < rows <= size else [take_rows(batch, i, i + size) for i in range(0, rows, size)]
+    counted = [(part, _counted(part, count or count_rows)) for part in parts]
+    # A mean over nothing is NaN, and no weight would cancel that.
+    counted = [(part, items) for part, items in counted if items]
+
+    everyone = world.gather_numbers(sum(items for _, items in counted), len(counted))
+    total = sum(items for items, _ in everyone[:: settings.pipeline * settings.tensor_parallel])
+    if not total:
+        return [], 0
+    lengths = [int(length) for _, length in everyone]
+    filler = counted[-1][0] if counted else None
+    if 0 in lengths:
+        lent = to_device(filler, torch.device("cpu")) if counted else None
+        lent = world.broadcast_object(lent, source=lengths.index(max(lengths)))
+        filler = filler if counted else lent
+    micro_batches = [MicroBatch(part, items / total) for part, items in counted]
+    needed = max(settings.pipeline, max(lengths) if in_step else 1)
+    return micro_batches + [MicroBatch(filler, 0.0)] * (needed - len(micro_batches)), total
+
+
+def _counted(part: Any, count: Count) -> float:
+    items = count(part)
+    try:
+        number = float(items)
+    except (TypeError, ValueError, RuntimeError):
+        number = -1
+    if not 0 <= number < float("inf"):
+        raise DataError(
+            f"count(batch) must give one number, 0 or more: the items in the loss. It gave {items!r}."
+        )
+    return number

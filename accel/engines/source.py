@@ -1,0 +1,139 @@
+"""A model on its way into an engine, whose weights are made real one at a time."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from accel.backends import deepspeed
+from accel.backends.base import Accelerator
+from accel.engines import spill, world
+from accel.errors import ModelError
+from accel.plan.shape import ModelShape
+
+
+class Source:
+    """Takes a module, a function that builds one, or one of accel's builders, which has a `skeleton`."""
+
+    def __init__(
+        self, given: Any, seed: int = 0, hw: Accelerator | None = None, sharded: bool = False
+    ) -> None:
+        self._builder = None
+        if isinstance(given, nn.Module):
+            self.model = given
+        elif hasattr(given, "skeleton"):
+            self._builder = given.with_seed(seed)
+            self.model = self._builder.skeleton()
+        else:
+            self.model = _build(given, seed, hw, sharded)
+
+        # A tied weight goes by the first of its names.
+        self.aliases: dict[str, list[str]] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        first_names: dict[int, str] = {}
+        for alias, parameter in self.model.named_parameters(remove_duplicate=False):
+            if nn.parameter.is_lazy(parameter) or (parameter.is_meta and self._builder is None):
+                raise ModelError(
+                    f"The parameter {alias} has no values yet. Pass a function that builds the model with real "
+                    "weights (lazy modules called once); sharded engines still never hold them all."
+                )
+            name = first_names.setdefault(id(parameter), alias)
+            self.aliases.setdefault(name, []).append(alias)
+            self.shapes[name] = deepspeed.whole_shape(parameter) or tuple(parameter.shape)
+        self.trainable = [name for name in self.shapes if self[name].requires_grad]
+        saved = self.model.state_dict(keep_vars=True)
+        self.buffers = [name for name, _ in self.model.named_buffers(remove_duplicate=False) if name in saved]
+
+    def __getitem__(self, name: str) -> nn.Parameter:
+        return self.model.get_parameter(name)
+
+    @property
+    def shape(self) -> ModelShape:
+        sizes = {name: math.prod(shape) for name, shape in self.shapes.items()}
+        architecture = getattr(self.model, "architecture", None)
+        return ModelShape(
+            parameters=sum(sizes.values()),
+            trainable=sum(sizes[name] for name in self.trainable),
+            largest_tensor=max(sizes.values(), default=0),
+            architecture=architecture if hasattr(architecture, "block_parameters") else None,
+        )
+
+    @property
+    def already_partitioned(self) -> bool:
+        return any(deepspeed.whole_shape(parameter) for parameter in self.model.parameters())
+
+    def names_in(self, modules: Iterable[nn.Module]) -> list[str]:
+        inside = {id(parameter) for module in modules for parameter in module.parameters()}
+        return [name for name in self.shapes if id(self[name]) in inside]
+
+    def copy_from_first_rank(self) -> None:
+        """Ranks may have seeded their copies of a user's model differently."""
+        if self._builder is not None or world.size() == 1:
+            return
+        if any(shapes != self.shapes for shapes in world.gather_objects(self.shapes)):
+            raise ModelError("The ranks built models with different parameters. Build the same one on each.")
+        for tensor in [*self.model.parameters(), *self.model.buffers()]:
+            if tensor.numel() and not deepspeed.whole_shape(tensor):
+                values = tensor.data.contiguous()
+                dist.broadcast(values, src=0, group=world.group_for(values))
+                tensor.data.copy_(values)
+                spill.release(tensor)
+
+    def materialize(self, names: Iterable[str], device: torch.device) -> None:
+        """Make these parameters whole fp32 tensors on `device`."""
+        for name in names:
+            values = self._builder.weight(name) if self._builder else self[name].data
+            self.assign(name, _as_fp32(values).contiguous().to(device))
+
+    def move_buffers(self, device: torch.device) -> None:
+        for module in self.model.modules():
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                setattr(module, name, _as_fp32(buffer).to(device))
+
+    def assign(self, name: str, values: Tensor) -> None:
+        """Give a parameter new values under all its names, keeping the object where torch allows."""
+        parameter = self[name]
+        parameter.grad = None
+        if (
+            type(values) is Tensor
+            and type(parameter.data) is Tensor
+            and not (parameter.is_meta or values.is_meta)
+        ):
+            parameter.data = values
+            return
+        replacement = nn.Parameter(values, parameter.requires_grad)
+        for alias in self.aliases[name]:
+            owner, _, attribute = alias.rpartition(".")
+            setattr(self.model.get_submodule(owner), attribute, replacement)
+
+
+def shape_of(given: Any) -> ModelShape:
+    return Source(given).shape
+
+
+def _as_fp32(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() else tensor
+
+
+def _build(builder: Any, seed: int, hw: Accelerator | None, sharded: bool) -> nn.Module:
+    if not callable(builder):
+        raise ModelError(
+            f"Pass a torch module or a function that builds one, not a {type(builder).__name__}."
+        )
+    # The caller's own random stream goes on as if nothing had been built.
+    states = torch.get_rng_state(), hw.get_rng_state() if hw else None
+    torch.default_generator.manual_seed(seed)
+    if hw:
+        hw.seed_device(seed)
+    try:
+        model = spill.build_spilled(builder) if sharded else builder()
+    finally:
+        torch.set_rng_state(states[0])
+        if hw and states[1] is not None:
+            hw.set_rng_state(states[1])
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"The builder returned a {type(model).__name__}. It must return a torch module.")
+    return model

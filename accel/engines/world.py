@@ -1,0 +1,149 @@
+"""The job's processes: joining them, and exchanging host values without waiting for a device."""
+
+import atexit
+import os
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from accel.backends.base import Accelerator
+from accel.backends.host import usable_cores
+from accel.backends.ranks import Ranks, current_ranks
+from accel.errors import AccelError, SettingsError
+
+T = TypeVar("T")
+
+_host_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def join(hw: Accelerator, even_alone: bool = False) -> Ranks:
+    """Take this rank's device and join the job. Some engines need a process group even for one process."""
+    ranks = current_ranks()
+    if ranks.world_size > 1 and not hw.capabilities.shared_device:
+        # A scheduler may show each task only its own device.
+        hw.set_device(0 if hw.device_count() == 1 else ranks.local_rank)
+    if dist.is_initialized() or (ranks.world_size == 1 and not even_alone):
+        return ranks
+    if ranks.world_size == 1:
+        dist.init_process_group(hw.process_group_backend(), store=dist.HashStore(), rank=0, world_size=1)
+    else:
+        _complete_environment(ranks)
+        dist.init_process_group(hw.process_group_backend(), rank=ranks.rank, world_size=ranks.world_size)
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(_thread_share(ranks))
+    atexit.register(leave)
+    return ranks
+
+
+def leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def host_group() -> Any:
+    """A group of all ranks that carries host tensors, even where a script set up only a device's backend."""
+    if "gloo" in dist.get_backend_config():
+        return dist.group.WORLD
+    if dist.group.WORLD not in _host_groups:
+        _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+    return _host_groups[dist.group.WORLD]
+
+
+def group_for(tensor: Tensor) -> Any:
+    return host_group() if tensor.device.type == "cpu" else dist.group.WORLD
+
+
+def sum_over_ranks(tensor: Tensor) -> Tensor:
+    """In place."""
+    if size() > 1:
+        dist.all_reduce(tensor, group=group_for(tensor))
+    return tensor
+
+
+def gather_numbers(*numbers: float) -> list[list[float]]:
+    """Each rank's numbers, by rank."""
+    if size() == 1:
+        return [list(numbers)]
+    table = torch.zeros(size(), len(numbers), dtype=torch.float64, device="cpu")
+    table[dist.get_rank()] = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+    return sum_over_ranks(table).tolist()
+
+
+def any_rank(flag: bool) -> bool:
+    return any(row[0] for row in gather_numbers(flag))
+
+
+def barrier() -> None:
+    gather_numbers(0)
+
+
+def gather_objects(value: T) -> list[T]:
+    if size() == 1:
+        return [value]
+    values: list[Any] = [None] * size()
+    dist.all_gather_object(values, value, group=host_group())
+    return values
+
+
+def broadcast_object(value: T, source: int = 0) -> T:
+    box = [value]
+    if size() > 1:
+        dist.broadcast_object_list(box, src=source, group=host_group(), device=torch.device("cpu"))
+    return box[0]
+
+
+def together(work: Callable[[], T]) -> list[T]:
+    """Run `work` on every rank and return all the results. One rank's AccelError is raised on all."""
+    outcome: T | AccelError
+    try:
+        outcome = work()
+    except AccelError as error:
+        outcome = error
+    results = []
+    for gathered in gather_objects(outcome):
+        if isinstance(gathered, AccelError):
+            raise gathered
+        results.append(gathered)
+    return results
+
+
+def _thread_share(ranks: Ranks) -> int:
+    share = max(1, (os.cpu_count() or 1) // ranks.local_world_size)
+    return min(share, usable_cores())
+
+
+def _complete_environment(ranks: Ranks) -> None:
+    """Fill in what srun and mpirun leave unsaid, under the names that torch and the engines read."""
+    environment = os.environ
+    if "MASTER_ADDR" not in environment:
+        nodes = environment.get("SLURM_STEP_NODELIST") or environment.get("SLURM_JOB_NODELIST")
+        if ranks.local_world_size == ranks.world_size:
+            environment["MASTER_ADDR"] = "127.0.0.1"
+        elif nodes:
+            environment["MASTER_ADDR"] = first_node(nodes)
+        else:
+            raise SettingsError(
+                "This job spans several nodes, and its launcher does not say which holds rank 0. "
+                "Set MASTER_ADDR to that node's name on every rank (mpirun -x MASTER_ADDR=...)."
+            )
+    job = environment.get("SLURM_JOB_ID", "")
+    # Two jobs may share a node, so each takes a port of its own.
+    environment.setdefault("MASTER_PORT", str(15000 + int(job) % 10000 if job.isdigit() else 29500))
+    environment.setdefault("RANK", str(ranks.rank))
+    environment.setdefault("WORLD_SIZE", str(ranks.world_size))
+    environment.setdefault("LOCAL_RANK", str(ranks.local_rank))
+    environment.setdefault("LOCAL_WORLD_SIZE", str(ranks.local_world_size))
+
+
+def first_node(nodes: str) -> str:
+    """The first name of a Slurm node list: "gpu07" for "gpu[07-09,12],login"."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).split(",")[0]

@@ -1,0 +1,43 @@
+"""Builds the optimizer that the plan chose."""
+
+from typing import Any
+
+import torch
+
+from accel.backends import apex, deepspeed
+from accel.backends.base import Accelerator
+from accel.errors import SettingsError
+from accel.optim.adam import Adam
+from accel.optim.bert_adam import BertAdam
+from accel.optim.lamb import Lamb
+from accel.plan.settings import Settings
+
+
+def build_optimizer(
+    groups: list[dict[str, Any]], settings: Settings, hw: Accelerator
+) -> torch.optim.Optimizer:
+    rule, kernel = settings.optimizer, settings.optimizer_kernel
+    if callable(rule):
+        # Without our decay the factory gets plain parameters, so that its own options apply.
+        made = rule(groups if settings.weight_decay else [p for group in groups for p in group["params"]])
+        if not isinstance(made, torch.optim.Optimizer):
+            raise SettingsError(
+                f"The optimizer factory returned {type(made).__name__}. It must return a torch optimizer, "
+                "as `lambda params: torch.optim.SGD(params, lr=0.1)` does."
+            )
+        return made
+    options: dict[str, Any] = {"lr": settings.lr, "betas": tuple(settings.betas), "eps": settings.eps}
+    if rule == "bert-adam":
+        return BertAdam(groups, **options)
+    if kernel == "torch-fused":
+        return (torch.optim.AdamW if rule == "adamw" else torch.optim.Adam)(groups, fused=True, **options)
+    options["bias_correction"] = settings.bias_correction
+    if rule == "lamb":
+        options.update(min_coeff=settings.min_coeff, max_coeff=settings.max_coeff)
+    if kernel == "multi-tensor":
+        return Lamb(groups, **options) if rule == "lamb" else Adam(groups, rule == "adamw", **options)
+    if kernel == "apex-fused":
+        return apex.fused_optimizer(rule, groups, **options)
+    if kernel in ("deepspeed-fused", "deepspeed-cpu"):
+        return deepspeed.fused_optimizer(kernel, rule, groups, hw.device_type, **options)
+    return hw.fused_optimizer(kernel, groups, rule=rule, **options)
