@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel.backends.autoload import SIMULATED_ORIGIN
 from accel.backends.base import Accelerator
 from accel.backends.capabilities import Capabilities
 from accel.backends.npu.attention import FusedAttention
@@ -19,8 +20,6 @@ from accel.backends.selection import NoSuchHardware
 from accel.errors import BackendError
 from accel.masks import Mask
 
-# The origin in the module spec of the simulator's torch_npu, which is no sign of hardware.
-SIMULATED_ORIGIN = "accel's simulator"
 _DRIVER = Path("/dev/davinci_manager")
 
 

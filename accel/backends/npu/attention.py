@@ -48,7 +48,15 @@ class FusedAttention:
             hidden = self._causal_mask(q.device)
             mode = _TOP_LEFT_CAUSAL if q_len == k_len else _BOTTOM_RIGHT_CAUSAL
         out = self._vendor.npu_fusion_attention(
-            q, k, v, q.shape[1], "BNSD", atten_mask=hidden, scale=scale, keep_prob=1 - dropout, sparse_mode=mode
+            q,
+            k,
+            v,
+            q.shape[1],
+            "BNSD",
+            atten_mask=hidden,
+            scale=scale,
+            keep_prob=1 - dropout,
+            sparse_mode=mode,
         )[0]
         return out if blind is None else out.masked_fill(blind, 0)
 

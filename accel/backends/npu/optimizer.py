@@ -65,7 +65,9 @@ class FlatAdam(torch.optim.Optimizer):
         for parameter, gradient in given.items():
             parameter.grad = gradient
             fused_state = self._fused.state[parameter]
-            self.state[parameter].update(fused_state, step=torch.tensor(float(fused_state["step"]), device="cpu"))
+            self.state[parameter].update(
+                fused_state, step=torch.tensor(float(fused_state["step"]), device="cpu")
+            )
         if self._fused is not previous:
             self._keep_buffers_alive(given)
         self._layout = self._layout_of(given)
@@ -87,7 +89,9 @@ class FlatAdam(torch.optim.Optimizer):
                 if parameter in given:
                     by_step[int(self.state[parameter].get("step", 0))].append(parameter)
                 elif self.state.get(parameter):
-                    self.state[parameter].update({key: self.state[parameter][key].clone() for key in _MOMENTS})
+                    self.state[parameter].update(
+                        {key: self.state[parameter][key].clone() for key in _MOMENTS}
+                    )
             groups += [{"params": parameters} for parameters in by_step.values()]
             self._sources += [source] * len(by_step)
         self._fused = self._vendor_class(groups)
@@ -111,5 +115,5 @@ def _check_can_be_flattened(parameter: Tensor) -> None:
         raise BackendError(
             "The npu-fused kernel takes fp32 or fp16 parameters on the NPU that are neither shards nor views, "
             f"and one is a {parameter.dtype} {type(parameter.data).__name__} on {parameter.device}"
-            f"{'' if whole else ' that shares its memory'}. Use --optimizer-kernel torch."
+            f"{'' if whole else ' that shares its memory'}. Use --optimizer-kernel multi-tensor."
         )

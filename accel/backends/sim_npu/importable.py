@@ -1,0 +1,30 @@
+"""The stand-in under the name `torch_npu`, for scripts that were written for the card."""
+
+import sys
+from types import ModuleType
+
+from accel.backends.autoload import SIMULATED_ORIGIN
+from accel.backends.selection import get_accelerator
+from accel.backends.sim_npu import vendor
+from accel.backends.sim_npu.rules import not_simulated
+
+_SUBMODULES = {"npu": vendor.npu, "npu.amp": vendor.npu.amp, "optim": vendor.optim}
+
+
+def fill(module: ModuleType) -> None:
+    get_accelerator("sim-npu")
+    vars(module).update({name: getattr(vendor, name) for name in (*vendor.__all__, "__version__")})
+    vars(module)["__getattr__"] = _missing
+    sys.modules.update({f"torch_npu.{name}": submodule for name, submodule in _SUBMODULES.items()})
+
+
+def withdraw() -> None:
+    """Undo an import of the stand-in, so that no library finds it later."""
+    spec = getattr(sys.modules.get("torch_npu"), "__spec__", None)
+    if spec is not None and spec.origin == SIMULATED_ORIGIN:
+        for name in ("torch_npu", *(f"torch_npu.{name}" for name in _SUBMODULES)):
+            sys.modules.pop(name, None)
+
+
+def _missing(name: str) -> None:
+    raise AttributeError(name if name.startswith("_") else str(not_simulated(f"torch_npu.{name}")))

@@ -1,0 +1,119 @@
+"""The parts of torch that a device written in Python cannot reach through the dispatcher.
+
+Each replacement hands everything that is not the simulator's to the original.
+"""
+
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from accel.backends.autoload import simulator_is_selected
+from accel.backends.sim_npu import rules
+from accel.backends.sim_npu.card import CARD
+from accel.backends.sim_npu.tensors import Block, block_of, device_storage, on_device
+
+_HostGenerator = torch.Generator
+
+
+class _DeviceGenerator(_HostGenerator):  # type: ignore[misc, valid-type]
+    @property
+    def device(self) -> torch.device:
+        return torch.device("npu", 0)
+
+
+class _GeneratorType(type(_HostGenerator)):  # type: ignore[misc]
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, _HostGenerator) if cls is Generator else super().__instancecheck__(value)
+
+
+class Generator(_HostGenerator, metaclass=_GeneratorType):  # type: ignore[misc, valid-type]
+    def __new__(cls, device: Any = "cpu") -> Any:
+        if cls is not Generator:
+            return super().__new__(cls, device)
+        if device is not None and torch.device(device).type == "npu":
+            generator = _DeviceGenerator("cpu")
+            CARD.own_generators[generator._cdata] = generator
+            return generator
+        return _HostGenerator(device)
+
+
+def _replace(owner: Any, name: str) -> Any:
+    """Decorate a function that takes the original first, and put it in the original's place."""
+
+    def decorate(function: Any) -> None:
+        original = getattr(owner, name)
+        setattr(owner, name, wraps(original)(lambda *args, **kwargs: function(original, *args, **kwargs)))
+
+    return decorate
+
+
+def _patch_tensors() -> None:
+    @_replace(Tensor, "numpy")
+    def numpy(original: Any, tensor: Tensor, *, force: bool = False) -> Any:
+        if not force and on_device(tensor):
+            raise rules.broken(
+                "numpy",
+                "can't convert npu:0 device type tensor to numpy. Copy it to the host first: .cpu().numpy().",
+                rules.NumpyError,
+            )
+        return original(tensor, force=force)
+
+    @_replace(Tensor, "pin_memory")
+    def pin_memory(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        # torch would ask this device for pinned memory, and copies to it gain nothing from any.
+        return tensor.clone() if tensor.is_cpu else original(tensor, *args, **kwargs)
+
+
+def _patch_storages() -> None:
+    """torch would ask the device's allocator, and there is none."""
+
+    @_replace(UntypedStorage, "clone")
+    def clone(original: Any, storage: UntypedStorage) -> UntypedStorage:
+        if storage.device.type != "npu":
+            return original(storage)
+        return device_storage(Block(original(block_of(storage).host)))
+
+    @_replace(UntypedStorage, "to")
+    def to(original: Any, storage: UntypedStorage, *, device: Any, non_blocking: bool = False) -> Any:
+        if torch.device(device).type != "npu":
+            return original(
+                storage, device=device, non_blocking=non_blocking and storage.device.type != "npu"
+            )
+        return storage if storage.device.type == "npu" else device_storage(Block(storage.cpu().clone()))
+
+
+def _patch_other_devices() -> None:
+    @_replace(torch.cuda, "_lazy_init")
+    def start_cuda(original: Any) -> None:
+        if simulator_is_selected() or not torch.backends.cuda.is_built():
+            raise rules.broken(
+                "cuda",
+                "Torch not compiled with CUDA enabled, as on any Ascend machine. Use .to(hw.device) and the "
+                "methods of hw = accel.get_accelerator(), or call accel.redirect_cuda() first.",
+                rules.CudaError,
+            )
+        original()
+
+
+def _patch_default_accelerator(answers: dict[str, Any]) -> None:
+    """torch takes any registered device for the machine's own, which would mislead runs on other backends."""
+    for name, earlier in answers.items():
+
+        @_replace(torch._C, name)
+        def accelerator(original: Any, *args: Any, earlier: Any = earlier) -> Any:
+            return original(*args) if simulator_is_selected() else earlier
+
+
+def default_accelerator() -> dict[str, Any]:
+    """What torch says of the machine's accelerator. Call it before the device is registered."""
+    return {name: getattr(torch._C, name)() for name in ("_get_accelerator", "_accelerator_getAccelerator")}
+
+
+def patch_torch(earlier_accelerator: dict[str, Any]) -> None:
+    torch.Generator = Generator  # type: ignore[misc]
+    _patch_tensors()
+    _patch_storages()
+    _patch_other_devices()
+    _patch_default_accelerator(earlier_accelerator)
