@@ -142,6 +142,11 @@ class ModelConfig:
         for name in ("norm_eps", "rotary_share", "rotary_base"):
             if not (_is_number(value := getattr(self, name)) and value >= 0):
                 raise ModelError(f"{name} is a number of at least 0, not {value!r}.")
+        for name in ("attention_bias", "parallel_residual", "tied"):
+            if not isinstance(getattr(self, name), bool):
+                raise ModelError(f"{name} is true or false, not {getattr(self, name)!r}.")
+        if self.gelu not in ("none", "tanh"):
+            raise ModelError(f"gelu names the approximation, 'none' or 'tanh', not {self.gelu!r}.")
 
     @property
     def head_size(self) -> int:

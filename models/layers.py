@@ -106,6 +106,9 @@ class Attention(nn.Module):
 
 
 class MLP(nn.Module):
+    # Lets --tile-linear run it on a few tokens at a time.
+    position_wise = True
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.approximate = config.gelu
@@ -117,6 +120,8 @@ class MLP(nn.Module):
 
 
 class GatedMLP(nn.Module):
+    position_wise = True
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.gate = ops.Linear(config.hidden, config.mlp, bias=False)
