@@ -1,4 +1,4 @@
-"""Batch arithmetic: batch = micro-batch × accumulation × data-parallel ranks, where the last rows may be short."""
+"""Batch = micro-batch × accumulation × data-parallel ranks, where the last micro-batches may be short."""
 
 from accel.errors import SettingsError
 from accel.plan.draft import Draft
@@ -36,7 +36,9 @@ def choose_batch(draft: Draft) -> None:
     rows = ceil_div(batch, ranks)
     share = f"{'up to ' * bool(batch % ranks)}{rows} rows{over}"
     if micro is None and accumulation:
-        draft.choose("micro_batch", ceil_div(rows, accumulation), f"{share} in {accumulation} parts{yielded}")
+        draft.choose(
+            "micro_batch", ceil_div(rows, accumulation), f"{share} ÷ accumulation {accumulation}{yielded}"
+        )
     elif micro is None and draft.settings.pipeline > 1:
         parts = _MICRO_BATCHES_PER_STAGE * draft.settings.pipeline
         draft.choose(
@@ -45,7 +47,7 @@ def choose_batch(draft: Draft) -> None:
     elif micro is None:
         draft.choose("micro_batch", rows, f"{share}, in one pass")
     elif micro > rows:
-        draft.choose("micro_batch", rows, f"in place of {draft.wish('micro_batch')}: a step has only {share}")
+        draft.choose("micro_batch", rows, f"in place of {draft.wish('micro_batch')}: a step has {share}")
     micro = draft.settings.micro_batch or rows
     if accumulation != ceil_div(rows, micro):
         instead = f", in place of {draft.wish('accumulation')}" if accumulation else yielded
@@ -56,13 +58,13 @@ def choose_batch(draft: Draft) -> None:
         )
     if ceil_div(rows, micro) < draft.settings.pipeline:
         draft.notes.append(
-            f"{ceil_div(rows, micro)} micro-batches cannot fill {draft.settings.pipeline} stages, so empty ones are "
-            "added. A larger --batch or a smaller --micro-batch wastes less."
+            f"{ceil_div(rows, micro)} micro-batches cannot fill {draft.settings.pipeline} stages, so empty "
+            "ones are added. A larger --batch or a smaller --micro-batch wastes less."
         )
 
 
 def _settle_conflict(draft: Draft, sizes: dict[str, int | None]) -> str:
-    """Where all three are set and disagree, unset the one of lowest precedence, and return what to say of it."""
+    """Where all three disagree, unset the one of lowest precedence, and return what to say of it."""
     ranks, request = draft.data_parallel, draft.request
     accumulation, micro, batch = (size or 1 for size in sizes.values())
     rows = ceil_div(batch, ranks)
@@ -78,7 +80,7 @@ def _settle_conflict(draft: Draft, sizes: dict[str, int | None]) -> str:
         return f"; {draft.wish(winner)} won over {draft.wish(weakest)}"
     raise SettingsError(
         f"{draft.wish('batch')} does not match {draft.wish('micro_batch')} and {draft.wish('accumulation')}: "
-        f"{micro} × {accumulation} × {ranks} rank{'s' * (ranks > 1)} = {micro * accumulation * ranks}, not {batch}. "
-        f"Use --batch {batch} --micro-batch {min(micro, rows)} --accumulation {ceil_div(rows, micro)}, "
-        f"or --batch {micro * accumulation * ranks}."
+        f"{micro} × {accumulation} × {ranks} rank{'s' * (ranks > 1)} = {micro * accumulation * ranks}, "
+        f"not {batch}. Use --batch {batch} --micro-batch {min(micro, rows)} "
+        f"--accumulation {ceil_div(rows, micro)}, or --batch {micro * accumulation * ranks}."
     )

@@ -78,12 +78,13 @@ def _under_mesh(draft: Draft) -> None:
     alone = "or drop --pipeline and --tensor-parallel"
     if settings.engine == "fsdp":
         raise SettingsError(
-            f"{draft.wish('engine')} shards the weights that {mesh} already splits. Use --engine ddp --zero 1, {alone}."
+            f"{draft.wish('engine')} shards the weights that {mesh} already splits. "
+            f"Use --engine ddp --zero 1, {alone}."
         )
     if (settings.zero or 0) > 1:
         raise SettingsError(
-            f"{draft.wish('zero')} cannot run with {mesh}: ZeRO 2 and 3 reduce gradients after every micro-batch, "
-            f"and a split model adds them up over the step. Use --zero 1, {alone}."
+            f"{draft.wish('zero')} cannot run with {mesh}: ZeRO 2 and 3 reduce gradients after every "
+            f"micro-batch, and a split model adds them up over the step. Use --zero 1, {alone}."
         )
     if settings.offload != "none":
         raise SettingsError(
@@ -112,7 +113,8 @@ def _match_stage_to_offload(draft: Draft) -> None:
     if draft.insisted("offload") and draft.insisted("zero"):
         raise SettingsError(
             f"{draft.wish('offload')} needs ZeRO stage {least}{' or more' * (least < 3)}, not "
-            f"{draft.wish('zero')}. Use --zero {least}, or --offload {'optimizer' if settings.zero else 'none'}."
+            f"{draft.wish('zero')}. Use --zero {least}, "
+            f"or --offload {'optimizer' if settings.zero else 'none'}."
         )
     if request.precedence("offload") > request.precedence("zero"):
         draft.choose("zero", least, f"{draft.wish('offload')} needs it, and won over {draft.wish('zero')}")

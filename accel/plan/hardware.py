@@ -154,7 +154,8 @@ def _read_profile(path: str) -> tuple[Profile, int]:
     for key, value in read_json(path).items():
         if key not in _RULES:
             raise SettingsError(
-                f"Unknown key {shown(key)} in {path}.{suggest(key, _RULES)} A profile has {', '.join(_RULES)}."
+                f"Unknown key {shown(key)} in {path}.{suggest(key, _RULES)} "
+                f"A profile has {', '.join(_RULES)}."
             )
         kind, rules = _RULES[key]
         values[key] = scalar(kind, value, f"{key} in {path}", rules)

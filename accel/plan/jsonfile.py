@@ -44,8 +44,8 @@ def parse_json(text: str, name: str) -> dict[str, Any]:
         content = json.loads(plain, object_pairs_hook=without_repeats, parse_int=_integer)
     except json.JSONDecodeError as error:
         raise SettingsError(
-            f"{name}, line {error.lineno}, column {error.colno}, is not JSON: {error.msg.removesuffix(' at')}. "
-            "Keys and text need double quotes, and entries need commas between them."
+            f"{name}, line {error.lineno}, column {error.colno}, is not JSON: "
+            f"{error.msg.removesuffix(' at')}. Text needs double quotes, and entries need commas."
         ) from None
     if not isinstance(content, dict):
         raise SettingsError(

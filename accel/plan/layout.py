@@ -8,7 +8,7 @@ _DRAWN_ROWS = 8
 
 
 def stage_blocks(architecture: Architecture, stages: int) -> list[range]:
-    """The blocks of each stage. The head's work counts towards the last stage, and every stage has a block."""
+    """The blocks of each stage. The head's work counts towards the last, and every stage has a block."""
     layers = architecture.layers
     if not 1 <= stages <= layers:
         raise SettingsError(f"{layers} layers cannot fill {stages} stages. Use --pipeline {layers} or fewer.")

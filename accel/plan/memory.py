@@ -17,7 +17,10 @@ def check_fits(plan: Plan) -> None:
             f"activations {format_bytes(memory.activations)}), and each has {format_bytes(memory.capacity)}"
         )
     else:
-        need = f"{format_bytes(memory.host)} of host memory on a node, which has {format_bytes(memory.host_capacity)}"
+        need = (
+            f"{format_bytes(memory.host)} of host memory on a node, "
+            f"which has {format_bytes(memory.host_capacity)}"
+        )
     raise SettingsError(
         f"The run does not fit: {plan.parameters:,} parameters need about {need}. {plan.way_to_fit}"
     )

@@ -13,8 +13,8 @@ def check_ranks(draft: Draft) -> None:
     machine, nproc = draft.machine, draft.settings.nproc
     if machine.local_size > machine.device_count and not machine.capabilities.shared_device:
         raise SettingsError(
-            f"{machine.local_size} processes need a device each, and this machine shows {machine.device_count}. "
-            f"Use --nproc {machine.device_count}"
+            f"{machine.local_size} processes need a device each, and this machine shows "
+            f"{machine.device_count}. Use --nproc {machine.device_count}"
             + (
                 f", or widen {variable}."
                 if (variable := machine.capabilities.visible_devices_variable)

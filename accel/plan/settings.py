@@ -53,7 +53,7 @@ class Settings:
     steps: int | None = _setting(None, "training", "length of the run and of its schedule", least=1)
     seed: int = _setting(0, "training", "seed of the weights, the data order and dropout", least=0)
 
-    optimizer: str | Callable[..., Any] = _setting(
+    optimizer: str | Callable[..., Any] = _setting(  # noqa: RUF009
         "adamw", "optimizer", "update rule", choices=("adamw", "adam", "lamb", "bert-adam", "apex-lamb")
     )
     optimizer_kernel: str = _setting(

@@ -64,8 +64,9 @@ NO_EFFECT = {
     | _each("momentum is not cycled", "cycle_min_mom cycle_max_mom decay_mom_rate"),
     "zero_optimization": _each(
         _CHECKPOINTS,
-        "stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save elastic_checkpoint "
-        "gather_16bit_weights_on_model_save load_from_fp32_weights pipeline_loading_checkpoint",
+        "stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save "
+        "gather_16bit_weights_on_model_save load_from_fp32_weights pipeline_loading_checkpoint "
+        "elastic_checkpoint",
     )
     | _each(
         "accel sends weights and gradients whole, so that every engine gives the same run",
@@ -75,8 +76,8 @@ NO_EFFECT = {
     | _each(
         _INTERNAL,
         "sub_group_size compute_grad_norm retain_gpu_grad_partition_until_step ignore_unused_parameters "
-        "legacy_stage1 parameter_alignment override_module_apply log_trace_cache_warnings enable_sanity_checks "
-        "save_muon_momentum_buffer_in_memory leaf_module cpu_offload_use_pin_memory",
+        "legacy_stage1 parameter_alignment override_module_apply log_trace_cache_warnings "
+        "enable_sanity_checks save_muon_momentum_buffer_in_memory leaf_module cpu_offload_use_pin_memory",
     ),
     "zero_optimization.offload_param": _each(_NVME, "nvme_path buffer_count buffer_size max_in_cpu"),
     "zero_optimization.offload_optimizer": _each(
@@ -86,7 +87,8 @@ NO_EFFECT = {
     "tensorboard": _each("events go to the run folder", "output_path"),
     "pipeline": _each(
         "accel balances and schedules the stages itself",
-        "partition seed_layers activation_checkpoint_interval pipe_partitioned grad_partitioned use_reentrant",
+        "partition seed_layers activation_checkpoint_interval pipe_partitioned grad_partitioned "
+        "use_reentrant",
     ),
     "tensor_parallel": _each("accel splits the layers itself", "tp tp_overlap_comm tensor_parallel"),
 }

@@ -22,9 +22,9 @@ def read_optimizer(section: Section) -> None:
     written = str(section.raw("type")).strip().lower()
     if written in _DROPPED_OPTIMIZERS:
         raise SettingsError(
-            f"{section.label('type')} is {shown(section.raw('type'))}, and DeepSpeed itself has dropped the 1-bit "
-            f'optimizers. Use "{_DROPPED_OPTIMIZERS[written]}", and remove freeze_step, cuda_aware and '
-            "comm_backend_name from its params."
+            f"{section.label('type')} is {shown(section.raw('type'))}, and DeepSpeed itself has dropped "
+            f'the 1-bit optimizers. Use "{_DROPPED_OPTIMIZERS[written]}", and remove freeze_step, cuda_aware '
+            "and comm_backend_name from its params."
         )
     kind = _type_of(section, _OPTIMIZERS)
     with section.section("params") as params:

@@ -1,6 +1,7 @@
 """From a DeepSpeed config to settings. Every key is honoured, passed on, named as idle, or refused."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from accel.errors import SettingsError
@@ -16,7 +17,7 @@ _DTYPE_NAMES = {
 
 
 def read_deepspeed_config(source: str | Mapping[str, Any]) -> DeepSpeedConfig:
-    config = DeepSpeedConfig(source if isinstance(source, str) else "the DeepSpeed config")
+    config = DeepSpeedConfig(Path(source).name if isinstance(source, str) else "the DeepSpeed config")
     top = Section(config, "", read_json(source) if isinstance(source, str) else source)
     _read_batch(top)
     top.imply("clip", 0.0, f"{config.name} asks for no clipping")

@@ -106,7 +106,8 @@ class Section:
             if name not in refused and name not in no_effect:
                 hint = suggest(str(name), [*self._read, *refused, *no_effect])
                 raise SettingsError(
-                    f"Unknown key {shown(self.key(str(name)))} in {self.config.name}.{hint} Correct it or remove it."
+                    f"Unknown key {shown(self.key(str(name)))} in {self.config.name}.{hint} "
+                    "Correct it or remove it."
                 )
             self.config.no_effect[self.key(name)] = no_effect.get(name, "it is switched off")
 

@@ -18,7 +18,7 @@ def way_to_fit(start: Draft, current: Settings, shape: ModelShape) -> str:
             return f"It fits in {format_bytes(found[1].peak)} with {_flags(found[0].settings, current)}."
     machine = start.machine
     if machine.capabilities.host_memory or machine.capabilities.simulated:
-        return "No layout fits this machine. Use a smaller model; `accel plan --for 8xA100` sizes other hardware."
+        return "No layout fits this machine. Use a smaller model, or see `accel plan --for 8xA100`."
     needed = _devices_needed(start, shape)
     if needed is None:
         return "No number of these devices holds one layer and one row. Use a smaller model or --seq-len."

@@ -46,8 +46,10 @@ def fitting(
         if any(name in fixed for name in changes):
             continue
         trial = start.fork()
-        for name, value in changes.items():
-            trial.choose(name, value, reason)
+        for name, value in layout.items():
+            # The first reasons for the engine and the stage were about another layout.
+            if name in changes or (changes and name in start.reasons and name not in fixed):
+                trial.choose(name, value, reason if name in changes else "as the rest of the layout needs")
         try:
             draft, memory = finish(trial, shape, "micro_batch" in fixed)
         except SettingsError:

@@ -1,0 +1,65 @@
+from itertools import combinations, pairwise
+
+import pytest
+
+from accel.plan.layout import stage_blocks
+from accel.plan.shape import ModelShape
+from tests.plan.facts import cards, cpu, gpt, plan, refusal
+
+
+@pytest.mark.parametrize("vocab", [10, 2000, 50_000])
+def test_stages_are_as_balanced_as_any_other_cut(vocab):
+    for layers in range(1, 9):
+        model = gpt(layers=layers, vocab=vocab).architecture
+        block = model.block_parameters + 2 * model.seq_len * model.hidden
+
+        def slowest(counts, block=block, head=vocab * model.hidden):
+            return max(max(counts) * block, counts[-1] * block + head)
+
+        for stages in range(1, layers + 1):
+            blocks = stage_blocks(model, stages)
+            assert len(blocks) == stages and all(blocks)
+            assert [index for stage in blocks for index in stage] == list(range(layers))
+            cuts = ((0, *cut, layers) for cut in combinations(range(1, layers), stages - 1))
+            best = min(slowest([end - start for start, end in pairwise(cut)]) for cut in cuts)
+            assert slowest([len(stage) for stage in blocks]) == best
+
+
+@pytest.mark.parametrize(
+    ("machine", "shape", "asked", "cause", "fix"),
+    [
+        (cpu(), gpt(), {"pipeline": 2}, "multiple of 2 ranks", "Use --nproc 2."),
+        (cpu(), gpt(), {"pipeline": 2, "tensor_parallel": 2}, "multiple of 4", "Use --nproc 4."),
+        (cpu(), None, {"tensor_parallel": 2}, "multiple of 2", "Use --nproc 2."),
+        (cpu(4), gpt(), {"pipeline": 3}, "has 4", "--pipeline 4 --tensor-parallel 1, or --nproc 3."),
+        (cpu(8), gpt(), {"pipeline": 8}, "the model has 4", "--pipeline 4 --tensor-parallel 1."),
+        (cpu(3), gpt(), {"tensor_parallel": 3}, "4 heads", "--tensor-parallel 4 with --nproc 4."),
+        (cpu(4), gpt(kv_heads=2), {"tensor_parallel": 4}, "2 key and value heads", "--tensor-parallel 2."),
+        (cpu(4), gpt(mlp=102), {"tensor_parallel": 4}, "MLP width of 102", "--tensor-parallel 2."),
+        (cards("16xA100"), gpt(heads=16), {"tensor_parallel": 16}, "inside a node", "--tensor-parallel 8."),
+        (cpu(4), gpt(), {"pipeline": 2, "zero": 2}, "ZeRO 2 and 3", "Use --zero 1"),
+        (cpu(4), gpt(), {"pipeline": 2, "zero": 3, "engine": "deepspeed"}, "ZeRO 2 and 3", "Use --zero 1"),
+        (cpu(4), gpt(), {"tensor_parallel": 2, "engine": "fsdp"}, "already splits", "--engine ddp --zero 1"),
+        (cpu(4), gpt(), {"pipeline": 2, "offload": "optimizer"}, "cannot run with", "--offload none"),
+        (cpu(2), ModelShape(9, 9, 9), {"pipeline": 2}, "accel's own models", "--engine fsdp"),
+    ],
+)
+def test_a_shape_that_cannot_work_is_refused_with_the_nearest(machine, shape, asked, cause, fix):
+    message = refusal(machine, shape, **asked)
+    assert cause in message
+    assert fix in message
+
+
+def test_the_drawing_shows_which_rank_holds_what():
+    text = str(plan(cpu(8), pipeline=2, tensor_parallel=2, batch=16))
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    assert "stage 0 embedding + blocks 0-1 [0-1] [4-5]" in lines
+    assert "stage 1 blocks 2-3 + head [2-3] [6-7]" in lines
+    assert "stage 0" not in str(plan(cpu(8)))
+
+
+def test_a_large_mesh_is_drawn_in_short():
+    text = str(plan(cards("1024xA100"), gpt(layers=64, heads=8), pipeline=16, tensor_parallel=8))
+    drawing = next(part for part in text.split("\n\n") if part.startswith("ranks: 8 data × 16 pipeline"))
+    assert len(drawing.splitlines()) == 10
+    assert drawing.endswith("[1016-1023]")
