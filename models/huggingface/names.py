@@ -86,7 +86,7 @@ _MODULES = {
 }
 BERT_HEAD_BIAS = "cls.predictions.bias"
 # Buffers that older versions of Transformers saved, all of which follow from the config.
-_DERIVED = re.compile(r".*((attn|attention)\.(masked_)?bias|inv_freq|position_ids|token_type_ids)")
+_DERIVED = re.compile(r".*\.((attn|attention)\.(masked_)?bias|inv_freq|position_ids|token_type_ids)")
 _BASE_MODEL = re.compile(r"^(transformer|gpt_neox|model|bert)\.")
 
 
