@@ -1,12 +1,13 @@
 """LAMB as DeepSpeed defines it: Adam's direction, scaled for each tensor by a clamped trust ratio."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from accel.backends import accelerator_for
 from accel.errors import SettingsError
 from accel.optim.moments import Bucket, MomentOptimizer
 from accel.optim.norms import squared_norms
@@ -45,22 +46,30 @@ class Lamb(MomentOptimizer):
         for together in [buckets] if self.sum_over_shards else [[bucket] for bucket in buckets]:
             measured = [_direction(bucket) for bucket in together]
             squares = self._whole_sums(together, [sums for _, sums in measured], columns=2)
-            for bucket, (direction, _), whole in zip(together, measured, squares, strict=True):
-                _move(bucket, direction, whole)
+            for bucket, (move, _), whole in zip(together, measured, squares, strict=True):
+                move(*_trust_and_rate(bucket, whole))
 
 
-def _direction(bucket: Bucket) -> tuple[Sequence[Tensor], Tensor]:
-    """Advance the moments; return u, and a row of (|p|², |u|²) for each tensor."""
+def _direction(bucket: Bucket) -> tuple[Callable[[Tensor, float], None], Tensor]:
+    """Advance the moments. Return `move(trust, rate)`, and a row of (|p|², |u|²) for each tensor."""
+    if kernel := accelerator_for(bucket.params[0].device).kernel("lamb_direction"):
+        options = (bucket.options[name] for name in ("betas", "eps", "weight_decay"))
+        fused = kernel(bucket.params, bucket.grads, bucket.first, bucket.second, *options)
+        if fused is not NotImplemented:
+            return fused
     bucket.advance_moments(bucket.grads)
     direction = bucket.direction()
-    return direction, torch.stack([squared_norms(bucket.params), squared_norms(direction)], dim=1)
+
+    def move(trust: Tensor, rate: float) -> None:
+        torch._foreach_addcmul_(bucket.params, list(direction), trust.unbind(), -rate)
+
+    return move, torch.stack([squared_norms(bucket.params), squared_norms(direction)], dim=1)
 
 
-def _move(bucket: Bucket, direction: Sequence[Tensor], squares: Tensor) -> None:
+def _trust_and_rate(bucket: Bucket, squares: Tensor) -> tuple[Tensor, float]:
     options = bucket.options
     weight_norms, direction_norms = squares.sqrt().unbind(1)
     trust = (weight_norms / direction_norms).clamp(options["min_coeff"], options["max_coeff"])
     trust = trust.masked_fill((weight_norms == 0) | (direction_norms == 0), 1)
     first_correction, second_correction = bucket.bias_corrections()
-    rate = options["lr"] * math.sqrt(second_correction) / first_correction
-    torch._foreach_addcmul_(bucket.params, list(direction), trust.unbind(), -rate)
+    return trust, options["lr"] * math.sqrt(second_correction) / first_correction

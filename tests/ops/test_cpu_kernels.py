@@ -10,20 +10,11 @@ from torch.utils.checkpoint import checkpoint
 import accel
 from accel import Mask, ops
 from accel.backends.attention import sdpa_attention
-from accel.backends.cpu import library, pointwise, products
+from accel.backends.cpu import pointwise, products
 from accel.backends.cpu.attention import short_attention
 from accel.ops import reference
-from tests.conftest import unavailable
 
-
-@pytest.fixture(autouse=True)
-def kernels():
-    if absent := library.why_absent():
-        unavailable(f"needs the CPU kernels: {absent}")
-    threads = torch.get_num_threads()
-    torch.manual_seed(0)
-    yield
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("cpu_kernels")
 
 
 def draw(*shape):

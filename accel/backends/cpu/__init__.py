@@ -11,7 +11,7 @@ from torch import Tensor
 
 from accel.backends.base import Accelerator
 from accel.backends.capabilities import Capabilities
-from accel.backends.cpu import library, pointwise, products
+from accel.backends.cpu import lamb, library, pointwise, products
 from accel.backends.cpu.attention import short_attention
 from accel.backends.cpu.heap import keep_freed_memory
 from accel.backends.cpu.processor import describe_processor
@@ -19,6 +19,7 @@ from accel.backends.host import host_memory
 from accel.masks import Mask
 
 _KERNELS: tuple[Callable[..., Any], ...] = (
+    lamb.lamb_direction,
     pointwise.gelu,
     pointwise.layer_norm,
     pointwise.rms_norm,

@@ -18,6 +18,8 @@ _SIGNATURES = {
     "attention": "pd",
     "cross_entropy_rows": "iipppp",
     "gelu": "iippp",
+    "lamb_measure": "ippppddddp",
+    "lamb_move": "ipppddd",
     "linear_backward": "iiipppppp",
     "linear_forward": "iiipppp",
     "multiply_into": "iiipiipiipp",
