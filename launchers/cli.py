@@ -2,12 +2,13 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
 from accel.errors import AccelError
 from accel.launchers.flags import parse
-from accel.launchers.terminal import error_line
+from accel.launchers.terminal import error_line, warning_line
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,6 +32,7 @@ def run(argv: Sequence[str]) -> int:
     for stream in (sys.stdout, sys.stderr):
         if getattr(stream, "errors", None) == "strict" and hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+    warnings.formatwarning = lambda message, *where, **source: warning_line(message) + "\n"
     try:
         args = parse([str(word) for word in argv])
     except SystemExit:  # After --help or --version.

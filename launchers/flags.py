@@ -15,7 +15,7 @@ TRAIN_DEFAULTS = {"batch": 16, "steps": 1000}
 
 
 class Parser(argparse.ArgumentParser):
-    """Reports a mistake like any other of accel's, and takes no abbreviations, which new flags would break."""
+    """Reports a mistake as accel does, and takes no abbreviations, which new flags would break."""
 
     commands: dict[str, "Parser"]
 

@@ -23,7 +23,11 @@ def say(text: str) -> None:
 def warn(text: str) -> None:
     """Print once per job, on standard error."""
     if current_ranks().rank == 0:
-        print(f"accel: warning: {printable(text)}", file=sys.stderr, flush=True)
+        print(warning_line(text), file=sys.stderr, flush=True)
+
+
+def warning_line(warning: object) -> str:
+    return f"accel: warning: {printable(str(warning))}"
 
 
 def error_line(error: object) -> str:

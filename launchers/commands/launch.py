@@ -16,7 +16,8 @@ def run(args: argparse.Namespace) -> int:
         program = ["-m", *program]
     elif not Path(program[0]).is_file():
         raise SettingsError(
-            f"There is no script {program[0]}. Give a Python file without `python` before it, or a module after -m."
+            f"There is no script {program[0]}. Give a Python file without `python` before it, "
+            "or a module after -m."
         )
     job = plan_job(program, args, args.nproc, args.max_restarts, args.backend)
     return start(job, args.dry_run, args.attached)

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from subprocess import Popen
+from subprocess import Popen, TimeoutExpired
 from typing import Any
 
 from torch.distributed import DistError, PrefixStore
@@ -54,8 +54,9 @@ def run_node(job: Job) -> Failure | None:
         return Failure(time.time(), 128 + stop.sigval, "accel: interrupted")
     except DistError as error:
         raise SettingsError(
-            f"The machines could not meet at {job.master_addr}:{job.master_port}: {str(error).splitlines()[0]}. "
-            "Check --master-addr, choose a free --master-port, and start every --node-rank."
+            f"The machines could not meet at {job.master_addr}:{job.master_port}: "
+            f"{str(error).splitlines()[0]}. Check --master-addr, choose a free --master-port, "
+            "and start every --node-rank."
         ) from None
     finally:
         reaper.close()
@@ -87,6 +88,7 @@ class _Agent(LocalElasticAgent):
         self._errors.mkdir()
         self._ranks: dict[int, Popen[Any]] = {}
         self._signalled = False
+        self._under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         arguments = python_arguments(self._errors, job.program, job.redirect_cuda)
         spec = WorkerSpec(
             role="default",
@@ -116,7 +118,8 @@ class _Agent(LocalElasticAgent):
         }
         # torch's handlers kill the ranks after 30 seconds, which may be in the middle of their last save.
         for number in _FORWARDED:
-            signal.signal(number, self._forward)
+            ignored = number == signal.SIGHUP and self._under_nohup
+            signal.signal(number, signal.SIG_IGN if ignored else self._forward)
         return pids
 
     def _forward(self, number: int, frame: object) -> None:
@@ -133,7 +136,7 @@ class _Agent(LocalElasticAgent):
             return RunResult(state=WorkerState.HEALTHY)
         self._end_ranks()
         if failure is None:
-            return RunResult(state=WorkerState.SUCCEEDED)
+            return RunResult(state=WorkerState.SUCCEEDED, return_values=dict.fromkeys(self._ranks))
         self.failure = failure
         # A user's mistake would only be made again.
         if failure.code in (2, 130) or self._signalled:
@@ -200,7 +203,7 @@ class _Agent(LocalElasticAgent):
         _wait_until(lambda: all(process.poll() is not None for process in self._ranks.values()))
         signal_groups(groups, signal.SIGKILL)
         for process in self._ranks.values():
-            with suppress(Exception):
+            with suppress(TimeoutExpired):
                 process.wait(GRACE_SECONDS)
         self._reaper.watch([])
 

@@ -87,7 +87,7 @@ def run_hosts(job: Job) -> int:
 
 
 def obey_standard_input() -> None:
-    """ssh carries no signals, so their names come as lines. The input ends when the head of the job is gone."""
+    """ssh carries no signals, so their names come as lines. The input ends when the job's head is gone."""
     orders = os.fdopen(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 

@@ -3,12 +3,12 @@
 import argparse
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
 from accel.backends.host import usable_cores
 from accel.errors import SettingsError
+from accel.textfiles import read_text
 
 DEFAULT_PORT = 29500
 MAX_HOSTFILE_BYTES = 1_000_000
@@ -77,28 +77,20 @@ def plan_job(
 
 
 def threads_per_rank(local_ranks: int) -> int:
-    """An equal share of the cores. A launcher that pins ranks has already narrowed the usable ones."""
     return max(1, min(usable_cores(), psutil.cpu_count(logical=False) or usable_cores()) // local_ranks)
 
 
 def read_hostfile(path: str) -> list[tuple[str, int | None]]:
-    try:
-        with Path(path).open("rb") as file:
-            raw = file.read(MAX_HOSTFILE_BYTES + 1)
-    except OSError as error:
-        raise SettingsError(f"Cannot read the host file {path}: {error.strerror}.") from None
-    if len(raw) > MAX_HOSTFILE_BYTES:
-        raise SettingsError(f"The host file {path} is over the limit of {MAX_HOSTFILE_BYTES:,} bytes.")
-    encoding = "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     hosts: dict[str, int | None] = {}
-    for number, line in enumerate(raw.decode(encoding, "replace").splitlines(), 1):
+    for number, line in enumerate(read_text(path, MAX_HOSTFILE_BYTES).splitlines(), 1):
         line = line.partition("#")[0].strip()
         if not line:
             continue
         match = _HOST_LINE.fullmatch(line)
         if not match or not 1 <= int(match[2] or 1) <= MAX_LOCAL_PROCESSES:
             raise SettingsError(
-                f"{path}, line {number}: {line[:80]!r} is not `name slots=N` with N from 1 to {MAX_LOCAL_PROCESSES}."
+                f"{path}, line {number}: {line[:80]!r} is not `name slots=N` "
+                f"with N from 1 to {MAX_LOCAL_PROCESSES}."
             )
         if match[1] in hosts:
             raise SettingsError(f"{path}, line {number}: {match[1]} is named twice. Give it one line.")

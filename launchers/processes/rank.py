@@ -6,6 +6,8 @@ import runpy
 import sys
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -49,7 +51,8 @@ def main() -> None:
     sys.path[:] = [entry for entry in sys.path if entry]
     rank = os.environ["RANK"]
     try:
-        _run(program, mode == "redirect")
+        with _redirected() if mode == "redirect" else nullcontext():
+            _run(program)
         return
     except SystemExit as exit:
         if not exit.code:
@@ -76,9 +79,17 @@ def main() -> None:
     sys.exit(failure.code)
 
 
-def _run(program: list[str], redirect_cuda: bool) -> None:
-    if redirect_cuda:
-        accel.redirect_cuda()
+@contextmanager
+def _redirected() -> Iterator[None]:
+    # Left in force, for whatever the script runs at exit.
+    redirection = accel.redirect_cuda()
+    try:
+        yield
+    finally:
+        accel.print_rank_0(redirection, file=sys.stderr)
+
+
+def _run(program: list[str]) -> None:
     if program[:2] == ["-m", "accel"]:
         from accel.launchers.cli import run
 

@@ -1,0 +1,43 @@
+"""`accel generate`: continue a prompt, one token at a time."""
+
+import argparse
+import sys
+
+from accel.backends import get_accelerator
+from accel.errors import ModelError, SettingsError
+from accel.launchers.data.tokenizer_files import load_tokenizer
+from accel.launchers.sources import open_source
+from accel.launchers.terminal import printable
+from accel.models import stream
+from accel.models.generation import Sampling
+
+
+def run(args: argparse.Namespace) -> int:
+    sampling = {name: getattr(args, name) for name in ("max_tokens", "temperature", "top_k", "top_p", "seed")}
+    Sampling(**sampling)  # Refuses bad values before any weight is read.
+    hw = get_accelerator(args.backend)
+    source = open_source(args.source)
+    config = source.builder.config
+    if config.task != "lm":
+        raise ModelError(f"{args.source} is {config}. Only a model trained with --task lm writes text.")
+    tokenizer = load_tokenizer(args.tokenizer or args.source)
+    if tokenizer.vocab_size > config.vocab_size:
+        raise SettingsError(
+            f"The tokenizer has {tokenizer.vocab_size} tokens, and the model knows {config.vocab_size}. "
+            "Use the tokenizer it was trained with."
+        )
+    prompt = tokenizer.prompt(args.prompt)
+    if not prompt and tokenizer.eos_id is None:
+        raise SettingsError("This tokenizer has no token that starts a text. Give --prompt TEXT.")
+    prompt = prompt or [tokenizer.eos_id]
+
+    tokens = stream(
+        source.builder().to(hw.device).eval(), prompt, vocab_size=tokenizer.vocab_size, **sampling
+    )
+    # A model can write anything, escape sequences included. A file or a pipe gets the text as it is.
+    shown = printable if sys.stdout.isatty() else str
+    print(shown(args.prompt), end="", flush=True)
+    for piece in tokenizer.stream(tokens, prompt=prompt):
+        print(shown(piece), end="", flush=True)
+    print()
+    return 0

@@ -1,0 +1,146 @@
+"""Reading each step's figures from the device, and showing them to the user, the log and the trackers."""
+
+import math
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from accel.engines.base import Engine
+from accel.errors import AccelError
+from accel.launchers.trackers import Trackers
+from accel.launchers.training import metrics
+from accel.launchers.training.metrics import Row
+
+# Reading a figure makes the host wait for the device, so an accelerator's figures are read in batches.
+_SECONDS_BETWEEN_READS = 1.0
+# Where there is no terminal to redraw a bar on.
+_SECONDS_BETWEEN_LINES = 10.0
+_BAR = "step {n}/{total} |{bar:20}| {desc}, {remaining} left"
+NAN_PATIENCE = 10
+
+
+class Monitor:
+    def __init__(self, engine: Engine, log: Path, trackers: Trackers) -> None:
+        self._engine, self._log, self._trackers = engine, log, trackers
+        self._speaks = engine.rank == 0
+        self._unread: list[tuple[Row, Tensor, Tensor, int]] = []
+        self._read_at = self._printed_at = time.perf_counter()
+        self._nan_steps = 0
+        self._seconds: dict[str, float] = defaultdict(float)
+        # A bar with no terminal draws nothing, but still formats the lines of a log.
+        self._bar = tqdm(
+            total=engine.plan.settings.steps,
+            initial=engine.steps,
+            bar_format=_BAR,
+            disable=not (self._speaks and sys.stderr.isatty()),
+        )
+        self._began = (engine.steps, time.perf_counter())
+
+    def add(self, loss: Tensor, tokens: int) -> None:
+        """Note the step just launched, without waiting for it."""
+        last = self._engine.last_step
+        assert last and last.grad_norm is not None
+        row: Row = {"step": self._engine.steps, "loss": None, "lr": last.lr}
+        if last.loss_scale is not None:
+            row["loss_scale"] = last.loss_scale
+        if last.skipped:
+            row["skipped"] = True
+        self._unread.append((row, loss, last.grad_norm, tokens))
+
+    def wants_to_read(self) -> bool:
+        return time.perf_counter() - self._read_at >= _SECONDS_BETWEEN_READS
+
+    def read(self) -> Row:
+        """Wait for the steps launched so far. Record all but the last, whose row is returned."""
+        rows, losses, norms, tokens = zip(*self._unread, strict=True)
+        figures = torch.stack([*losses, *norms]).tolist()
+        self._unread = []
+        now = time.perf_counter()
+        rate, self._read_at = sum(tokens) / (now - self._read_at), now
+        for index, row in enumerate(rows):
+            row |= {
+                "loss": figures[index],
+                "grad_norm": figures[len(rows) + index],
+                "tokens_per_s": round(rate, 1),
+            }
+            self._nan_steps = self._nan_steps + 1 if has_diverged(row) else 0
+            if self._nan_steps >= NAN_PATIENCE:
+                self.record(row)
+                raise divergence(row, f"for {NAN_PATIENCE} steps")
+            if row is not rows[-1]:
+                self.record(row)
+        return rows[-1]
+
+    def record(self, row: Row) -> None:
+        self._trackers.log(row["step"], {name: value for name, value in row.items() if name != "step"})
+        if not self._speaks:
+            return
+        metrics.append(self._log, [row])
+        self._show(row)
+        for part, prefix in (("validation", "val_"), ("test", "test_")):
+            figures = [
+                f"{name[len(prefix) :]} {value:.4f}" for name, value in row.items() if name.startswith(prefix)
+            ]
+            if figures:
+                self.say(f"step {row['step']}: {part} {', '.join(figures)}")
+
+    def sync_log(self) -> None:
+        """Before a save: a checkpoint must never be on the disk without the lines that lead up to it."""
+        if self._speaks:
+            metrics.append(self._log, [], durable=True)
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        took = time.perf_counter() - began
+        self._seconds[phase] += took
+        if phase != "data":
+            self._read_at += took  # Tokens per second is the rate of training alone.
+
+    def seconds(self) -> dict[str, float]:
+        """Host time in each phase since this process started."""
+        phases = {"data": 0.0, **self._engine.timers, **self._seconds}
+        return {phase: round(seconds, 3) for phase, seconds in phases.items()}
+
+    def say(self, text: str) -> None:
+        if self._speaks:
+            tqdm.write(text)
+            sys.stdout.flush()
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _show(self, row: Row) -> None:
+        text = f"loss {row['loss']:.4f}, {row['tokens_per_s']:,.0f} tokens/s"
+        step, now = row["step"], time.perf_counter()
+        if not self._bar.disable:
+            self._bar.set_description_str(text, refresh=False)
+            self._bar.update(step - self._bar.n)
+            return
+        (first, began), steps = self._began, self._bar.total
+        if step in (first + 1, steps) or now - self._printed_at >= _SECONDS_BETWEEN_LINES:
+            left = tqdm.format_interval((steps - step) * (now - began) / max(1, step - first))
+            self.say(f"step {step}/{steps}: {text}, {left} left")
+            self._printed_at = now
+
+
+def has_diverged(row: Mapping[str, Any]) -> bool:
+    """A skipped step's gradients never reached the weights."""
+    return not math.isfinite(row["loss"]) or not (row.get("skipped") or math.isfinite(row["grad_norm"]))
+
+
+def divergence(row: Mapping[str, Any], how_long: str) -> AccelError:
+    return AccelError(
+        f"The loss or its gradient has been NaN or infinite {how_long}, up to step {row['step']}, so the run "
+        "stopped without saving. Lower --lr, add --warmup or --clip 1, or use --precision fp32, "
+        "and --resume from the last checkpoint."
+    )

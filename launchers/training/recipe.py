@@ -1,0 +1,58 @@
+"""From settings to a model and its data, with no weights made. `accel plan` and `accel train` share it."""
+
+from dataclasses import replace
+
+from accel.engines.source import shape_of
+from accel.errors import SettingsError
+from accel.launchers.data.dataset import Dataset, load_data
+from accel.launchers.data.tokenizer_files import load_tokenizer
+from accel.launchers.sources import open_source
+from accel.models.builder import ModelBuilder, model_builder
+from accel.plan.machine import Machine
+from accel.plan.plan import Plan
+from accel.plan.planner import make_plan
+from accel.plan.resolve import Request
+
+
+class Recipe:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.settings = settings = request.settings
+        self._start: ModelBuilder | None = None
+        if settings.from_ is not None:
+            self._start = open_source(settings.from_).builder
+            config = self._start.config
+            if request.asked("model") and settings.model != config.family:
+                raise SettingsError(f"{settings.from_} is {config}, not {settings.model}. Drop --model.")
+            self.settings = replace(settings, model=config.family)
+
+    def outline(self) -> ModelBuilder:
+        """The model as far as it is known without reading the data, which can take minutes."""
+        settings, name = self.settings, self.settings.tokenizer
+        if self._start is not None or (name is None and not settings.data):
+            vocab_size = None
+        else:
+            vocab_size = load_tokenizer(
+                "bytes" if not name or name.lower() in ("bytes", "chars") else name
+            ).vocab_size
+        return model_builder(
+            replace(settings, soft_prompt_init=None), vocab_size=vocab_size, start=self._start
+        )
+
+    def read_data(self) -> tuple[Dataset, ModelBuilder]:
+        """The data, and the model for its vocabulary and labels."""
+        data = load_data(self.settings)
+        tokenizer = data.tokenizer
+        builder = model_builder(
+            self.settings,
+            vocab_size=tokenizer.vocab_size,
+            labels=data.labels,
+            pad_id=tokenizer.pad_id,
+            eos_id=tokenizer.eos_id,
+            encode=tokenizer.encode,
+            start=self._start,
+        )
+        return data, builder
+
+    def plan(self, builder: ModelBuilder, machine: Machine) -> Plan:
+        return make_plan(self.request, machine, shape_of(builder))

@@ -1,0 +1,31 @@
+"""Turning a signal on any one rank into a stop of all ranks after the same step."""
+
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from accel.launchers.processes.signals import handling
+
+
+class StopRequest:
+    """Says whether this process has been asked to stop. The loop asks the other ranks."""
+
+    def __init__(self) -> None:
+        self._since: float | None = None
+
+    def __bool__(self) -> bool:
+        return self._since is not None
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        names = ("SIGTERM", "SIGINT", "SIGHUP")
+        with handling([getattr(signal, name) for name in names if hasattr(signal, name)], self._hear):
+            yield
+
+    def _hear(self, number: int, frame: object) -> None:
+        if self._since is None:
+            self._since = time.monotonic()
+        # One key press can arrive twice, from the terminal and from a launcher. A later one means now.
+        elif number == signal.SIGINT and time.monotonic() - self._since > 1:
+            raise KeyboardInterrupt

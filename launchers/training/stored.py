@@ -1,0 +1,73 @@
+"""The settings that a run remembers, so that `--resume --out DIR` needs nothing else."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from accel.errors import SettingsError
+from accel.launchers.flags import TRAIN_DEFAULTS
+from accel.launchers.training.folder import RunFolder
+from accel.plan.jsonfile import read_json
+from accel.plan.plan import Plan
+from accel.plan.resolve import Precedence, Request, resolve
+from accel.plan.values import FIELDS
+
+_FILES = ("config", "deepspeed_config")
+# What belongs to one machine or one start, and not to the run.
+_FORGOTTEN = {
+    *(name for name, field in FIELDS.items() if field.metadata["group"] == "parallel"),
+    *("backend", "tf32", "compile", "checkpoint_activations", "offload_activations", "tile_linear"),
+    *("micro_batch", "accumulation", "optimizer_kernel", "out", "resume", "stop_at", "max_restarts", *_FILES),
+}
+_FORGOTTEN_DEEPSPEED_KEYS = {
+    *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
+    *("zero_optimization", "pipeline", "tensor_parallel", "communication_data_type"),
+}
+
+
+def resolve_run(given: Mapping[str, Any]) -> Request:
+    """`resolve`, with a resumed run's stored settings under whatever is given now."""
+    request = resolve(given, TRAIN_DEFAULTS)
+    if not request.settings.resume:
+        return request
+    if request.settings.out is None:
+        raise SettingsError(
+            "--resume continues the run in --out, and there is no --out. Give the run's folder."
+        )
+    folder = RunFolder(request.settings.out)
+    if not folder.is_run() or not folder.has_progress():
+        return request
+    stored = {name: value for name, value in folder.stored_settings().items() if not request.asked(name)}
+    return resolve({**stored, **given}, TRAIN_DEFAULTS)
+
+
+def settings_to_store(request: Request, plan: Plan) -> dict[str, Any]:
+    settings = request.settings
+    stored = {
+        name: getattr(settings, name)
+        for name in FIELDS
+        if name not in _FORGOTTEN and request.precedence(name) in (Precedence.CONFIG, Precedence.GIVEN)
+    }
+    # The batch may have come from the micro-batch and the number of ranks, which are forgotten.
+    stored |= {"batch": plan.settings.batch, "steps": plan.settings.steps}
+    stored["data"] = [os.path.abspath(path) for path in settings.data]
+    for name in ("from_", "tokenizer"):
+        if name in stored and stored[name] not in ("bytes", "chars") and os.path.exists(stored[name]):
+            stored[name] = os.path.abspath(stored[name])
+    if source := settings.deepspeed_config:
+        content = read_json(source) if isinstance(source, str) else source
+        stored["deepspeed_config"] = {
+            key: value for key, value in content.items() if key not in _FORGOTTEN_DEEPSPEED_KEYS
+        }
+    return stored
+
+
+def curve_settings(plan: Plan) -> dict[str, Any]:
+    """The settings that may change on resume, though the curve then changes too."""
+    names = [name for name, field in FIELDS.items() if field.metadata["group"] in ("training", "optimizer")]
+    values = {name: getattr(plan.settings, name) for name in (*names, "precision", "dropout")}
+    return {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in values.items()
+        if name not in _FORGOTTEN
+    }
