@@ -102,8 +102,9 @@ class TextFile:
                     yield data.decode("ascii")
                     continue
                 # Look ahead, since one block may end in the middle of its only non-ASCII character.
-                data += next(blocks, b"")
-                self.encoding = self._eight_bit_encoding(data)
+                ahead = next(blocks, b"")
+                data += ahead
+                self.encoding = self._eight_bit_encoding(data, at_end=len(ahead) < _BLOCK)
             decoder = decoder or codecs.getincrementaldecoder(self.encoding)()
             try:
                 yield decoder.decode(data, final=block is None)
@@ -132,8 +133,8 @@ class TextFile:
             raise DataError(f"{self.path} is a binary file, not text. Check the path.")
         return head
 
-    def _eight_bit_encoding(self, data: bytes) -> str:
-        text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(data, len(data) < _BLOCK)
+    def _eight_bit_encoding(self, data: bytes, at_end: bool) -> str:
+        text = codecs.getincrementaldecoder("utf-8")("surrogateescape").decode(data, at_end)
         invalid = len(re.findall("[\udc80-\udcff]", text))
         if not invalid:
             return "utf-8"
@@ -178,12 +179,11 @@ def _unmarked_utf16(sample: bytes) -> str | None:
     """Spaces and line ends put zero bytes on one side of UTF-16's pairs, in any script."""
     if b"\0" not in sample:
         return None
-    readings = {name: sample.decode(name, "ignore") for name in ("utf-16-le", "utf-16-be")}
-    ascii_count = {name: len(re.findall("[\t\n\r -~]", text)) for name, text in readings.items()}
-    best, other = sorted(readings, key=ascii_count.__getitem__, reverse=True)
-    stray_nul = (
-        sample.count(0) * 20 < len(sample) and sample.isascii() and b" " in sample.replace(b" \0", b"")
-    )
-    if not stray_nul and ascii_count[best] > max(4 * ascii_count[other], len(readings[best]) / 100):
-        return best
-    return None
+    if sample.count(0) * 20 < len(sample) and sample.count(b" ") > 10 * sample.count(0):
+        return None  # 8-bit text with a stray NUL
+    scores = {}
+    for encoding in ("utf-16-le", "utf-16-be"):
+        text = sample.decode(encoding, "ignore")
+        scores[encoding] = len(re.findall("[!-~]", text)) + 10 * len(re.findall("[\t\n\r ，。]", text))
+    other, best = sorted(scores, key=scores.__getitem__)
+    return best if scores[best] > max(4 * scores[other], len(sample) / 20) else None

@@ -124,7 +124,7 @@ def _documents(
     reading: _Pass, file: TextFile, tokenizer: Tokenizer, text_column: str, follows: bool
 ) -> Iterator[np.ndarray]:
     """A file's ids. The end-of-text token goes between documents; without one, a newline between rows."""
-    between = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
+    between = [] if tokenizer.eos_id is None else [tokenizer.eos_id, *tokenizer.opening]
     if not is_table(file.path):
         yield np.array(between * follows, np.int64)
         yield from tokenizer.encode_chunks(reading.chunks(file))

@@ -68,7 +68,7 @@ def load_data(settings: Settings) -> Dataset:
     data, digest = Dataset(task, describe(corpus + tables), tokenizer, notes), hashlib.sha256()
     if corpus:
         text = _read_corpus(corpus, tokenizer, settings.text_column)
-        spans = split(len(text.tokens), settings.split, 2, f"{describe(corpus)} has", "tokens")
+        spans = split(len(text.tokens), settings.split, 2, describe(corpus), "tokens")
         data.text = {part: text.tokens.part(span) for part, span in spans.items()}
         data.notes += text.notes
         digest.update(f"{text.digest} {len(text.tokens) * (tokenizer.eos_id is not None)}".encode())
@@ -143,10 +143,10 @@ def choose_tokenizer(settings: Settings) -> tuple[Tokenizer, list[str]]:
     return Chars(alphabet(texts, [*filter(is_table, corpus), *tables], settings.text_column), marked), notes
 
 
-def split(size: int, shares: Sequence[float], least: int, subject: str, unit: str) -> dict[str, range]:
+def split(size: int, shares: Sequence[float], least: int, name: str, unit: str) -> dict[str, range]:
     """Consecutive spans. A part whose share is not zero gets at least `least` items."""
     if not size:
-        raise DataError(f"{subject} no {unit}: it is empty. Give --data something to train on.")
+        raise DataError(f"{name} is empty: it has no {unit} of text. Give --data something to train on.")
     if not shares[0]:
         raise DataError("--split gives the training part nothing. Make its first number positive.")
     train, valid, test = (Fraction(str(share)) for share in shares)
@@ -155,7 +155,7 @@ def split(size: int, shares: Sequence[float], least: int, subject: str, unit: st
     train_end = min(math.floor(size * train / total), valid_end - least * bool(valid))
     if train_end < least:
         raise DataError(
-            f"{subject} only {size:,} {unit}, too short to split. Give more data, or use --split 100 0 0."
+            f"{name} has only {size:,} {unit}, too short to split. Give more data, or use --split 100 0 0."
         )
     return dict(
         zip(PARTS, (range(train_end), range(train_end, valid_end), range(valid_end, size)), strict=True)
@@ -217,7 +217,7 @@ def _add_rows(data: Dataset, rows: Tokenised, shares: Sequence[float]) -> None:
     for kind in sorted(set(scored)):
         columns = [column for column, is_scored in zip(rows.labels, scored, strict=True) if is_scored == kind]
         name, chosen = describe([column.path for column in columns]), row_is_scored == kind
-        spans = split(int(chosen.sum()), shares, 1, f"{name} has", "rows")
+        spans = split(int(chosen.sum()), shares, 1, name, "rows")
         if kind:
             targets = np.concatenate([column.scores() for column in columns])
         else:

@@ -1,6 +1,7 @@
 """A table's label column, as class names or as numbers."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -61,7 +62,8 @@ def class_ids(columns: Sequence[LabelColumn]) -> tuple[tuple[str, ...], np.ndarr
     values = [value for column in columns for value in column.values]
     spellings: dict[Decimal | str, list[str]] = {}
     for value in dict.fromkeys(values):
-        key = Decimal(value) if _NUMBER.fullmatch(value) else " ".join(value.casefold().split())
+        plain = " ".join(unicodedata.normalize("NFKC", value).casefold().split())
+        key = Decimal(plain) if _NUMBER.fullmatch(plain) else re.sub(r"(?<=\w)\.$", "", plain)
         spellings.setdefault(key, []).append(value)
     keys = sorted(spellings, key=lambda key: (isinstance(key, str), key))
     ids = {value: place for place, key in enumerate(keys) for value in spellings[key]}
@@ -76,8 +78,8 @@ def class_ids(columns: Sequence[LabelColumn]) -> tuple[tuple[str, ...], np.ndarr
 
 def _read_number(value: str, point: str) -> str | None:
     """`value` as Python writes numbers, if it is one with this decimal mark."""
-    value = value.replace("\u2212", "-")
-    thousands = "[ \xa0\u202f'’" + ("," if point == "." else ".") + "]"
+    value = unicodedata.normalize("NFKC", value).replace("\u2212", "-")
+    thousands = "[ '’" + ("," if point == "." else ".") + "]"
     if re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}({thousands}\d{{3}})+([{point}]\d*)?", value):
         value = re.sub(thousands, "", value)
     if point == ",":

@@ -74,7 +74,7 @@ def _files_under(name: str) -> Iterator[Path]:
     for folder, folders, files in os.walk(name, onerror=_refuse_folder, followlinks=True):
         real = os.path.realpath(folder)
         # A run kept beside its data must not become data when it resumes.
-        is_run = folder != name and ("run.json" in files or "plan.json" in files) and "metrics.jsonl" in files
+        is_run = folder != name and "run.json" in files
         if real in seen or is_run:
             folders.clear()
             continue

@@ -128,4 +128,6 @@ def _restore(name: str, inner: tokenizers.Tokenizer, config: dict[str, Any]) -> 
         token = inner.token_to_id(named["content"] if isinstance(named, dict) else named) if named else None
         if token is not None:
             special[role] = token
+    if "mask" not in special:  # <s> and </s> stand for cls and sep only in an encoder's vocabulary
+        special = {role: token for role, token in special.items() if role not in ("cls", "sep")}
     return Subwords(ours.get("name", name), inner, special)
