@@ -179,7 +179,7 @@ def _unmarked_utf16(sample: bytes) -> str | None:
     """Spaces and line ends put zero bytes on one side of UTF-16's pairs, in any script."""
     if b"\0" not in sample:
         return None
-    if sample.count(0) * 20 < len(sample) and sample.count(b" ") > 10 * sample.count(0):
+    if sample.count(0) * 3 < len(sample) and not re.search(rb"[\x01-\x08\x0e-\x19\xff]", sample):
         return None  # 8-bit text with a stray NUL
     scores = {}
     for encoding in ("utf-16-le", "utf-16-be"):

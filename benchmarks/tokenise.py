@@ -1,6 +1,6 @@
 """Time and peak memory of tokenising corpora of several sizes, each in a fresh process with an empty cache.
 
-python benchmarks/tokenise.py --tokenizer bytes chars --megabytes 100 1000
+python -m benchmarks.tokenise --tokenizer bytes chars --megabytes 100 1000
 """
 
 import argparse
