@@ -113,7 +113,7 @@ def _check_can_be_flattened(parameter: Tensor) -> None:
     whole = type(parameter.data) is Tensor and parameter.untyped_storage().nbytes() == parameter.nbytes
     if not whole or parameter.device.type != "npu" or parameter.dtype not in (torch.float32, torch.float16):
         raise BackendError(
-            "The npu-fused kernel takes fp32 or fp16 parameters on the NPU that are neither shards nor views, "
+            "The npu-fused kernel takes fp32 or fp16 NPU parameters that are neither shards nor views, "
             f"and one is a {parameter.dtype} {type(parameter.data).__name__} on {parameter.device}"
             f"{'' if whole else ' that shares its memory'}. Use --optimizer-kernel multi-tensor."
         )

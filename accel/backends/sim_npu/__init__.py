@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import cast
 
+import torch
+
 from accel.backends.autoload import offer_stand_in, simulator_is_selected
 from accel.backends.npu import NpuAccelerator
 from accel.backends.selection import get_accelerator
@@ -17,10 +19,13 @@ from accel.backends.sim_npu.rules import RuleError, RuleWarning
 __all__ = ["RuleError", "RuleWarning", "SimulatedNpuAccelerator", "simulate"]
 
 _UNSUPPORTED_ENGINES = {
-    "fsdp": "FSDP frees and refills device storage through an allocator, which the simulator lacks",
     "deepspeed": "DeepSpeed needs the real torch_npu, and builds operators against the CANN toolkit",
     "apex-ddp": "apex runs only on CUDA",
 }
+if not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):
+    _UNSUPPORTED_ENGINES["fsdp"] = (
+        f"FSDP resizes storages, which the simulator cannot do on torch {torch.__version__}"
+    )
 
 
 class SimulatedNpuAccelerator(NpuAccelerator):

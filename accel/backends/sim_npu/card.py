@@ -62,9 +62,9 @@ class Card:
         if size > 0 and self.allocated + size > self.capacity:
             raise broken(
                 "out-of-memory",
-                f"NPU out of memory. Tried to allocate {format_bytes(size)} with {format_bytes(self.allocated)} "
-                f"of {format_bytes(self.capacity)} in use. Use a smaller micro-batch, or let go of tensors "
-                f"and graphs that are no longer needed. {MEMORY_VARIABLE} sets the size.",
+                f"NPU out of memory. Tried to allocate {format_bytes(size)} with "
+                f"{format_bytes(self.allocated)} of {format_bytes(self.capacity)} in use. Use a smaller "
+                f"micro-batch, or keep fewer tensors and graphs. {MEMORY_VARIABLE} sets the size.",
                 DeviceMemoryError,
             )
 

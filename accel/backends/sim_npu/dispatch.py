@@ -20,7 +20,9 @@ _FP16_MAX = torch.finfo(torch.float16).max
 # torch's own kernels for these work on any device, by way of operators that are simulated.
 _LEFT_TO_TORCH = {"copy_", "detach_", "is_pinned", "_pin_memory", "is_same_size", "_has_same_storage_numel"}
 # Arguments that may stay on the host, on a card too.
-_HOST_ARGUMENTS = {"indices", "scalars", "lengths", "input_lengths", "target_lengths", "batch_sizes"}
+_HOST_ARGUMENTS = {"scalars", "lengths", "input_lengths", "target_lengths", "batch_sizes"}
+# Only tensor[indices] takes indices from the host; an embedding does not.
+_HOST_INDICES = {"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index", "_unsafe_index_put"}
 # These compute nothing, so they cannot overflow, and fresh memory may hold anything.
 _NO_ARITHMETIC = ("empty", "new_empty", "resize_", "set_")
 # Files of torch that widen to float64 for their own purposes, and do as well with float32.
@@ -47,8 +49,8 @@ class _Crossing:
             if not on_device(value):
                 self.strays.append(value)
                 return value
-            self._note(value.untyped_storage())
             view = host_view(value)
+            self.storages[view.untyped_storage()._cdata] = value.untyped_storage()
             self.pairs[id(view)] = (view, value)
             return view
         if type(value) is list:
@@ -56,15 +58,17 @@ class _Crossing:
         if isinstance(value, torch.TypedStorage):
             value = value._untyped_storage
         if isinstance(value, UntypedStorage) and value.device.type == "npu":
-            return self._note(value)
+            host = tensors.host_storage(value)
+            self.storages[host._cdata] = value
+            return host
         return value
 
     def up(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             if id(value) in self.pairs:
                 return self.pairs[id(value)][1]
-            if value.layout != torch.strided:
-                raise rules.not_simulated(f"A tensor of layout {value.layout}")
+            if value.layout != torch.strided or value.is_nested:
+                raise rules.not_simulated("A sparse or nested tensor")
             return device_view(value, self._storage_of(value))
         if isinstance(value, (list, tuple)):
             return type(value)(self.up(item) for item in value)
@@ -76,11 +80,6 @@ class _Crossing:
         same_place = (view.storage_offset(), view.stride()) == (tensor.storage_offset(), tensor.stride())
         if not (same_place and view.shape == tensor.shape and storage is tensor.untyped_storage()):
             tensors.point(tensor, storage, view)
-
-    def _note(self, storage: UntypedStorage) -> UntypedStorage:
-        host = block_of(storage).host
-        self.storages[host._cdata] = storage
-        return host
 
     def _storage_of(self, view: Tensor) -> UntypedStorage:
         host = view.untyped_storage()
@@ -105,6 +104,8 @@ class _Operator:
         self.computes = not name.startswith(_NO_ARITHMETIC)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # Autograd's queue for a device exists only if the device did at the process's first backward pass.
+        torch._C._set_multithreading_enabled(False)
         crossing = _Crossing()
         given = {}
         for name, value in (*zip(self.positional, args, strict=False), *kwargs.items()):
@@ -131,6 +132,8 @@ class _Operator:
     def _check_strays(self, argument: str, strays: list[Tensor]) -> None:
         if self.is_factory or argument in _HOST_ARGUMENTS:
             return
+        if argument == "indices" and self.name in _HOST_INDICES:
+            return
         for stray in strays:
             # A single number may be read from the host.
             if stray.dim() > 0 or not stray.is_cpu or argument in self.written:
@@ -142,8 +145,6 @@ class _Operator:
         if given.get("device") is not None and given["device"].type != "npu":
             return False
         given["device"] = _HOST
-        # Autograd's queue for a device exists only if the device did at the process's first backward pass.
-        torch._C._set_multithreading_enabled(False)
         if self.name == "_to_copy" and given.get("dtype") is torch.float64 is not given["self"].dtype:
             given["dtype"] = torch.float32
             if not any(frame.f_code.co_filename.endswith(_HARMLESS_WIDENING) for frame in rules.stack()):
@@ -228,6 +229,8 @@ _unscale_on_host = _kernel("_amp_foreach_non_finite_check_and_unscale_", "")
 _SPECIAL: dict[str, Callable[..., Any]] = {
     "_copy_from": _copy_from,
     "_amp_foreach_non_finite_check_and_unscale_": _unscale,
+    # Keeps nn.TransformerEncoder from packing its rows into a nested tensor.
+    "_nested_tensor_from_mask_left_aligned": lambda tensor, mask: False,
     "record_stream": lambda tensor, stream: None,
     # Lets Module.to keep each Parameter object, and with it tied weights and optimizers.
     "_has_compatible_shallow_copy_type": lambda *pair: all(

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.nn.parallel import DistributedDataParallel
 
 from accel.backends.autoload import simulator_is_selected
-from accel.backends.sim_npu import rules
+from accel.backends.sim_npu import pinning, rules
 from accel.backends.sim_npu.card import CARD
 from accel.backends.sim_npu.tensors import Block, block_of, device_storage, on_device
 
@@ -60,11 +61,6 @@ def _patch_tensors() -> None:
             )
         return original(tensor, force=force)
 
-    @_replace(Tensor, "pin_memory")
-    def pin_memory(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        # torch would ask this device for pinned memory, and copies to it gain nothing from any.
-        return tensor.clone() if tensor.is_cpu else original(tensor, *args, **kwargs)
-
 
 def _patch_storages() -> None:
     """torch would ask the device's allocator, and there is none."""
@@ -74,6 +70,21 @@ def _patch_storages() -> None:
         if storage.device.type != "npu":
             return original(storage)
         return device_storage(Block(original(block_of(storage).host)))
+
+    @_replace(UntypedStorage, "resize_")
+    def resize(original: Any, storage: UntypedStorage, size: int) -> UntypedStorage:
+        if storage.device.type != "npu":
+            return original(storage, size)
+        if not hasattr(storage, "_swap_data_ptr_"):
+            raise rules.not_simulated(f"With torch {torch.__version__}, resizing a storage")
+        block = block_of(storage)
+        CARD.check_room(size - block.size)
+        original(block.host, size)
+        block.recount()
+        # Memory can be swapped only with a storage that is empty or of the same size.
+        for source in (Block(UntypedStorage()), block):
+            storage._swap_data_ptr_(device_storage(source))
+        return storage
 
     @_replace(UntypedStorage, "to")
     def to(original: Any, storage: UntypedStorage, *, device: Any, non_blocking: bool = False) -> Any:
@@ -87,14 +98,26 @@ def _patch_storages() -> None:
 def _patch_other_devices() -> None:
     @_replace(torch.cuda, "_lazy_init")
     def start_cuda(original: Any) -> None:
-        if simulator_is_selected() or not torch.backends.cuda.is_built():
-            raise rules.broken(
-                "cuda",
-                "Torch not compiled with CUDA enabled, as on any Ascend machine. Use .to(hw.device) and the "
-                "methods of hw = accel.get_accelerator(), or call accel.redirect_cuda() first.",
-                rules.CudaError,
-            )
-        original()
+        raise rules.broken(
+            "cuda",
+            "An Ascend machine has no CUDA, nor has a process that loaded the simulator. Use .to(hw.device) "
+            "and the methods of hw = accel.get_accelerator(), or call accel.redirect_cuda() first.",
+            rules.CudaError,
+        )
+
+
+def _patch_data_parallel() -> None:
+    @_replace(DistributedDataParallel, "__init__")
+    def wrap(original: Any, wrapper: DistributedDataParallel, *args: Any, **kwargs: Any) -> None:
+        original(wrapper, *args, **kwargs)
+        if wrapper.device_type == "npu" and (wrapper.find_unused_parameters or wrapper.static_graph):
+            pinning.allow_pinned_allocation()
+
+    @_replace(torch.distributed.Logger, "set_runtime_stats_and_log")
+    def log_times(original: Any, logger: Any) -> None:
+        # It would only warn that it cannot time this device.
+        if not simulator_is_selected():
+            original(logger)
 
 
 def _patch_default_accelerator(answers: dict[str, Any]) -> None:
@@ -116,4 +139,6 @@ def patch_torch(earlier_accelerator: dict[str, Any]) -> None:
     _patch_tensors()
     _patch_storages()
     _patch_other_devices()
+    if torch.distributed.is_available():
+        _patch_data_parallel()
     _patch_default_accelerator(earlier_accelerator)

@@ -38,6 +38,13 @@ def block_of(storage: UntypedStorage) -> Block:
     return storage._block  # type: ignore[attr-defined]
 
 
+def host_storage(storage: UntypedStorage) -> UntypedStorage:
+    if hasattr(storage, "_block"):
+        return block_of(storage).host
+    # torch's file writer borrows a storage's memory by its address.
+    return torch._C._construct_storage_from_data_pointer(storage.data_ptr(), _HOST, storage.nbytes())  # type: ignore[return-value]
+
+
 def device_storage(block: Block) -> UntypedStorage:
     host = block.host
     storage = torch._C._construct_storage_from_data_pointer(
@@ -54,7 +61,7 @@ def on_device(tensor: Tensor) -> bool:
 def host_view(tensor: Tensor) -> Tensor:
     """A host tensor over the same memory as a device tensor."""
     view = torch.empty(0, dtype=tensor.dtype, device=_HOST)
-    host = block_of(tensor.untyped_storage()).host
+    host = host_storage(tensor.untyped_storage())
     _SET.redispatch(CPU_KERNEL, view, host, tensor.storage_offset(), tensor.shape, tensor.stride())
     return _copy_lazy_bits(tensor, view)
 
@@ -90,14 +97,14 @@ def check_dtype(dtype: torch.dtype) -> None:
     if dtype is torch.bfloat16 and CARD.profile.first_generation:
         raise broken(
             "bf16",
-            f"{CARD.profile.device_name} has no bfloat16. Ask hw.is_bf16_supported(), and use fp16 otherwise.",
+            f"{CARD.profile.device_name} has no bfloat16. Use fp16 unless hw.is_bf16_supported().",
         )
 
 
 def left_on_host(operator: str, tensor: Tensor) -> RuleError:
     return broken(
         "host-tensor",
-        f"Expected all tensors to be on the same device, but {operator} got tensors on npu:0 and one of shape "
-        f"{list(tensor.shape)} on {tensor.device}. Create it with device=, or move it with .to(device); "
-        "a module's own tensor must be a parameter or a buffer to move with it.",
+        f"Expected all tensors to be on the same device, but {operator} got tensors on npu:0 and one of "
+        f"shape {list(tensor.shape)} on {tensor.device}. Create it with device=, or move it with "
+        ".to(device); a module's own tensor must be a parameter or a buffer to move with it.",
     )
