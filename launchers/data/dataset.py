@@ -12,17 +12,15 @@ import numpy as np
 
 from accel.errors import DataError
 from accel.launchers.data.cache import content_digest
-from accel.launchers.data.corpus import Tokenised, alphabet, tokenise_rows, tokenise_text
+from accel.launchers.data.choices import choose_tokenizer, files_for_task
+from accel.launchers.data.corpus import Tokenised, tokenise_rows, tokenise_text
 from accel.launchers.data.labels import class_ids
-from accel.launchers.data.sources import describe, find_files, is_table, is_token_file
+from accel.launchers.data.sources import describe, is_token_file
 from accel.launchers.data.token_files import Tokens, open_token_file
-from accel.launchers.data.tokenizer import Bytes, Chars, Ids, Tokenizer
-from accel.launchers.data.tokenizer_files import NoTokenizerError, load_tokenizer
+from accel.launchers.data.tokenizer import Tokenizer
 from accel.plan.settings import Settings
 
 PARTS = ("train", "valid", "test")
-_MASKED_TASKS = ("mlm", "pretrain", "multitask")
-_MAX_UNNAMED_VOCABULARY = 2**20
 
 
 @dataclass(frozen=True)
@@ -63,7 +61,7 @@ class Dataset:
 
 
 def load_data(settings: Settings) -> Dataset:
-    task, corpus, tables = _sort_files(settings)
+    task, corpus, tables = files_for_task(settings)
     tokenizer, notes = choose_tokenizer(settings)
     data, digest = Dataset(task, describe(corpus + tables), tokenizer, notes), hashlib.sha256()
     if corpus:
@@ -109,40 +107,6 @@ def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> list[st
     return changes
 
 
-def choose_tokenizer(settings: Settings) -> tuple[Tokenizer, list[str]]:
-    """The tokenizer and notes on the choice. Nothing is tokenised; `chars` reads the text once."""
-    task, corpus, tables = _sort_files(settings)
-    marked = task in _MASKED_TASKS or settings.model == "bert"
-    token_files = [path for path in corpus if is_token_file(path)]
-    name, notes = settings.tokenizer, []
-    if name is None and settings.from_:
-        try:
-            return _fit_for(task, load_tokenizer(settings.from_)), notes
-        except NoTokenizerError:
-            notes.append(
-                f"{settings.from_} holds no tokenizer, so the data is read without it. "
-                "Name it with --tokenizer."
-            )
-    if name is None and token_files:
-        largest = max(open_token_file(path)[1] for path in token_files)
-        if 256 <= largest < _MAX_UNNAMED_VOCABULARY:
-            notes.append(
-                f"No --tokenizer was given, so the vocabulary is the ids 0 to {largest:,} of the token files."
-            )
-            return Ids(largest + 1, marked), notes
-    if name is None or name.lower() == "bytes":
-        return Bytes(marked), notes
-    if name.lower() != "chars":
-        return _fit_for(task, load_tokenizer(name)), notes
-    if token_files:
-        raise DataError(
-            f"--tokenizer chars needs text, and {token_files[0]} holds ids. "
-            "Leave --tokenizer out, or name the one that made it."
-        )
-    texts = [path for path in corpus if not is_table(path)]
-    return Chars(alphabet(texts, [*filter(is_table, corpus), *tables], settings.text_column), marked), notes
-
-
 def split(size: int, shares: Sequence[float], least: int, name: str, unit: str) -> dict[str, range]:
     """Consecutive spans. A part whose share is not zero gets at least `least` items."""
     if not size:
@@ -160,33 +124,6 @@ def split(size: int, shares: Sequence[float], least: int, name: str, unit: str) 
     return dict(
         zip(PARTS, (range(train_end), range(train_end, valid_end), range(valid_end, size)), strict=True)
     )
-
-
-def _sort_files(settings: Settings) -> tuple[str, list[Path], list[Path]]:
-    """The task, the files that it reads as running text, and those that it reads as labelled rows."""
-    task = settings.task or ("mlm" if settings.model == "bert" else "lm")
-    paths = find_files(settings.data)
-    if task in ("classify", "regress"):
-        return task, [], paths
-    if task != "multitask":
-        return task, paths, []
-    corpus, tables = [path for path in paths if not is_table(path)], [*filter(is_table, paths)]
-    if not corpus or not tables:
-        raise DataError(
-            "--task multitask mixes running text with labelled rows. Give --data at least one text or token "
-            "file and one table (.jsonl, .csv or .tsv)."
-        )
-    return task, corpus, tables
-
-
-def _fit_for(task: str, tokenizer: Tokenizer) -> Tokenizer:
-    missing = [role for role in ("mask", "cls", "sep") if role not in tokenizer.special]
-    if task in _MASKED_TASKS and missing:
-        raise DataError(
-            f"--task {task} needs a {missing[0]} token, and the tokenizer {tokenizer.name} has none. "
-            "Use a BERT tokenizer, or --tokenizer bytes or chars."
-        )
-    return tokenizer
 
 
 def _read_corpus(paths: list[Path], tokenizer: Tokenizer, text_column: str) -> Tokenised:

@@ -118,7 +118,7 @@ def _restore(name: str, inner: tokenizers.Tokenizer, config: dict[str, Any]) -> 
     if ours.get("kind") == "bytes":
         return Bytes(marked)
     if ours.get("kind") == "chars":
-        return Chars("".join(map(inner.id_to_token, range(symbols))), marked)
+        return Chars("".join(inner.id_to_token(token) or "" for token in range(symbols)), marked)
     if ours.get("kind") == "ids":
         return Ids(symbols, marked)
     reserved = {token.content for token in inner.get_added_tokens_decoder().values()}

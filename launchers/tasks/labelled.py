@@ -12,12 +12,14 @@ _WIDTH_STEP = 8  # few distinct shapes, for compilers and tensor cores
 
 
 class Labelled(Task):
+    kind: str
+
     def __init__(self, data: Dataset, seq_len: int, seed: int) -> None:
         super().__init__(data, seq_len, seed)
         self.room = self._room(len(data.tokenizer.opening) + len(data.tokenizer.closing))
         lengths = np.concatenate([rows.lengths for rows in self.parts.values()])
         if cut := np.count_nonzero(lengths > self.room):
-            self.notes.append(f"{cut:,} of {len(lengths):,} labelled rows are cut to --seq-len {seq_len}.")
+            self.notes.append(f"{cut:,} of {len(lengths):,} {self.kind} rows are cut to --seq-len {seq_len}.")
 
     @property
     @abstractmethod
@@ -38,6 +40,8 @@ class Labelled(Task):
 
 
 class Classify(Labelled):
+    kind = "labelled"
+
     @property
     def parts(self) -> dict[str, Rows]:
         return self.data.classes
@@ -48,6 +52,8 @@ class Classify(Labelled):
 
 
 class Regress(Labelled):
+    kind = "scored"
+
     @property
     def parts(self) -> dict[str, Rows]:
         return self.data.scores

@@ -76,7 +76,7 @@ class SeveralTerms(Task):
     """A loss that is a sum of means over different items. Per-row weights make it one mean over rows."""
 
     def _term_counts(self, rows: Arrays) -> list[int]:
-        return [np.count_nonzero(rows[name] != IGNORE) for name in ("labels", "next_sentence")]
+        return [int((rows[name] != IGNORE).sum()) for name in ("labels", "next_sentence")]
 
     def _weigh(self, rows: Arrays) -> Arrays:
         return _with_weights(rows, len(rows["input_ids"]), np.array(self._term_counts(rows)))

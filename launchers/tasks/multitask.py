@@ -64,4 +64,4 @@ class Multitask(SeveralTerms):
 
     def _term_counts(self, rows: Arrays) -> list[int]:
         labelled = rows["class_labels"] != IGNORE, ~np.isnan(rows["scores"])
-        return [*super()._term_counts(rows), *map(np.count_nonzero, labelled)]
+        return [*super()._term_counts(rows), *(int(present.sum()) for present in labelled)]

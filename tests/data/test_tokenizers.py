@@ -172,3 +172,13 @@ def test_the_default_is_the_starting_models_tokenizer(folders, write, tmp_path):
 def test_unusable_tokenizer_folders(write, file, message):
     with pytest.raises(DataError, match=message):
         load_tokenizer(write(file, '{"cut": ').parent)
+
+
+def test_a_runs_alphabet_is_kept_for_new_text(write, tmp_path):
+    save_tokenizer(Chars("abc"), tmp_path)
+    text = write("a.txt", "cb")
+    data = load(text, from_=str(tmp_path), tokenizer="chars")
+    assert (ids_of(data.text["train"]), data.notes) == ([2, 1], [])
+    assert "numbers tokens differently" in load(text, from_=str(tmp_path), tokenizer="bytes").notes[0]
+    with pytest.raises(DataError, match=r"b.txt: The character 'd'"):
+        load(write("b.txt", "cd"), from_=str(tmp_path))
