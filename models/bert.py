@@ -129,7 +129,7 @@ class Bert(Transformer):
         return self.classifier(pooled) if head == "classify" else self.regressor(pooled)
 
     def _row_term(self, head: str, pooled: Tensor, targets: Tensor | None) -> Term:
-        """A head without targets still runs, for nothing: sharded ranks must all call the same modules."""
+        """A head without targets still runs: sharded ranks must all call the same modules."""
         outputs = self._row_outputs(head, pooled)
         if targets is None:
             absent = torch.nan if head == "regress" else ops.IGNORED
@@ -165,7 +165,7 @@ class Bert(Transformer):
 
 def _combine(terms: list[Term], weights: Tensor | None, rows: int) -> dict[str, Tensor]:
     if weights is None:
-        scales = [1 / term.count.clamp(min=1) for term in terms]
+        scales = [1 / term.items.clamp(min=1) for term in terms]
     else:
         check_shape("weights", weights, rows, len(terms))
         # A column is one number, repeated so that it survives any split of the rows.

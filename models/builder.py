@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
-import math
 import os
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +23,7 @@ from accel.models.huggingface.reading import Pretrained
 from accel.models.internlm import InternLM
 from accel.models.neox import NeoX
 from accel.models.transformer import Transformer
+from accel.models.weights import PROMPT, Saved, Weights, Without, initial_weight, reopen
 
 if TYPE_CHECKING:
     from accel.checkpoint import Checkpoint
@@ -36,18 +35,8 @@ _FAMILIES: dict[str, Callable[[ModelConfig], Transformer]] = {
     "internlm": InternLM,
     "bert": Bert,
 }
-_PROMPT = "embedding.prompt.vectors"
-_DEVIATION = 0.02
 # Pretrained models allow rows that few machines can train on.
 _LONGEST_DEFAULT_ROW = 1024
-
-
-class Weights(Protocol):
-    """Stored weights, under our parameter names."""
-
-    def provides(self, name: str) -> bool: ...
-
-    def weight(self, name: str) -> Tensor: ...
 
 
 class ModelBuilder:
@@ -119,7 +108,7 @@ class ModelBuilder:
         """At the first weight and no sooner, since telling needs the stored weights downloaded."""
         if self._has_warned or not self.sources:
             return
-        fresh = dict.fromkeys(name.partition(".")[0] for name in self.unstored() if name != _PROMPT)
+        fresh = dict.fromkeys(name.partition(".")[0] for name in self.unstored() if name != PROMPT)
         self._has_warned = True
         if fresh and "blocks" not in fresh and current_ranks().rank == 0:
             warnings.warn(
@@ -129,50 +118,14 @@ class ModelBuilder:
             )
 
     def _initial(self, name: str, shape: torch.Size) -> Tensor:
-        config = self.config
-        value = torch.empty(shape, dtype=torch.float32)
-        if len(shape) == 1:
-            return value.fill_(0 if name.endswith("bias") else 1)
-        digest = hashlib.sha256(f"{config.seed or 0} {name}".encode()).digest()
-        generator = torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
-        if name == _PROMPT and config.soft_prompt_ids:
-            ids = (config.soft_prompt_ids * config.soft_prompt)[: config.soft_prompt]
-            return self.weight("embedding.tokens.weight")[list(ids)]
-        if name == _PROMPT:
-            return value.uniform_(-0.5, 0.5, generator=generator)
-        # With no norm after the sum, the residual stream would grow with each layer that adds to it.
-        accumulates = config.family != "bert" and name.endswith(("attention.out.weight", "mlp.down.weight"))
-        deviation = _DEVIATION / math.sqrt(2 * config.layers) if accumulates else _DEVIATION
-        return value.normal_(0, deviation, generator=generator)
-
-
-class _Without:
-    """A source, less the weights that must start afresh."""
-
-    def __init__(self, source: Weights, prefixes: tuple[str, ...]) -> None:
-        self.source, self.prefixes = source, prefixes
-
-    def provides(self, name: str) -> bool:
-        return not name.startswith(self.prefixes) and self.source.provides(name)
-
-    def weight(self, name: str) -> Tensor:
-        return self.source.weight(name)
-
-
-class _Saved:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.checkpoint = checkpoint
-        self.names = set(checkpoint.names)
-
-    def provides(self, name: str) -> bool:
-        return name in self.names
-
-    def weight(self, name: str) -> Tensor:
-        return self.checkpoint.weight(name)
+        ids, count = self.config.soft_prompt_ids, self.config.soft_prompt
+        if name == PROMPT and ids:
+            return self.weight("embedding.tokens.weight")[list(ids * count)[:count]]
+        return initial_weight(self.config, name, shape)
 
 
 def build_model(family: str, preset: str | None = None, **options: Any) -> Transformer:
-    """A freshly initialised model. `options` are fields of `ModelConfig`: task, layers, vocab_size, seed, ..."""
+    """A freshly initialised model. `options` are fields of `ModelConfig`, such as task, layers and seed."""
     return ModelBuilder(make_config(family, preset, **options))()
 
 
@@ -219,7 +172,7 @@ def adapt(
         "eos_id": eos_id,
         "seed": seed,
     }
-    values = vars(old) | {"labels": old.labels or None}
+    values: dict[str, Any] = vars(old) | {"labels": old.labels or None}
     values |= {name: value for name, value in changes.items() if value is not None}
     if dropout is not None:
         values |= dict.fromkeys(("attention_dropout", "embedding_dropout", "classifier_dropout"))
@@ -227,13 +180,13 @@ def adapt(
     stale: tuple[str, ...] = ()
     if soft_prompt and (soft_prompt != old.soft_prompt or soft_prompt_ids):
         values |= {"soft_prompt": soft_prompt, "soft_prompt_ids": soft_prompt_ids}
-        stale += (_PROMPT,)
+        stale += (PROMPT,)
     if old.soft_prompt and old.seed is not None:
         values["seed"] = old.seed  # Frozen weights that were never stored come from it.
     config = make_config(**values)
     if config.labels != old.labels:
         stale += ("classifier",)
-    return ModelBuilder(config, [_Without(source, stale) for source in start.sources])
+    return ModelBuilder(config, [Without(source, stale) for source in start.sources])
 
 
 def model_builder(
@@ -297,32 +250,18 @@ def _prompt_ids(
         return ()  # A plan without data needs only the prompt's size.
     ids = tuple(map(int, encode(settings.soft_prompt_init))) if encode else ()
     if not ids:
-        raise ModelError(
-            f"--soft-prompt-init {settings.soft_prompt_init!r} gives no tokens. Give it some text."
-        )
+        raise ModelError(f"--soft-prompt-init {settings.soft_prompt_init!r} gives no tokens. Give a text.")
     return ids
 
 
 def builder_from_checkpoint(config: ModelConfig, checkpoint: Checkpoint) -> ModelBuilder:
     """The model of a run. Frozen weights that the checkpoint left out come from where the run found them."""
     here = str(Path(checkpoint.path).resolve())
-    builder = ModelBuilder(replace(config, origins=(here,)), [_Saved(checkpoint)])
+    builder = ModelBuilder(replace(config, origins=(here,)), [Saved(checkpoint)])
     missing = builder.unstored()
     if lost := [name for name in missing if builder.parameters[name].requires_grad]:
         raise ModelError(f"{here} has no {lost[0]}, so it is not a checkpoint of this model ({config}).")
     if not missing:
         return builder
-    sources = [*builder.sources, *(_reopen(origin) for origin in config.origins)]
+    sources = [*builder.sources, *(reopen(origin) for origin in config.origins)]
     return ModelBuilder(replace(config, origins=(here, *config.origins)), sources)
-
-
-def _reopen(origin: str) -> Weights:
-    from accel.checkpoint import Checkpoint
-
-    if Path(origin).is_absolute() and not Path(origin).is_dir():
-        raise ModelError(
-            f"This soft prompt was trained on the model in {origin}, which is gone. Put it back."
-        )
-    if Path(origin, "manifest.json").is_file():
-        return _Saved(Checkpoint(origin))
-    return Pretrained(origin)

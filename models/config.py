@@ -113,7 +113,7 @@ class ModelConfig:
             )
         if len(self.soft_prompt_ids) > self.soft_prompt:
             raise ModelError(
-                f"The soft prompt's text has {len(self.soft_prompt_ids)} tokens, for {self.soft_prompt} vectors. "
+                f"The text has {len(self.soft_prompt_ids)} tokens and the soft prompt {self.soft_prompt}. "
                 f"Use --soft-prompt {len(self.soft_prompt_ids)}, or a shorter text."
             )
         if not all(0 <= token < self.vocab_size for token in self.soft_prompt_ids):
@@ -185,10 +185,11 @@ class ModelConfig:
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> ModelConfig:
+        values: dict[str, Any] = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()
+        }
         try:
-            return cls(
-                **{key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()}
-            )
+            return cls(**values)
         except TypeError as error:
             raise ModelError(
                 f"The saved model description cannot be read ({error}). Use the accel version that wrote it."
@@ -213,7 +214,7 @@ def family_name(name: str) -> str:
 
 
 def make_config(family: str, preset: str | None = None, **options: Any) -> ModelConfig:
-    """`options` (fields of `ModelConfig`; None is unset) win over the preset, and that over the family's defaults."""
+    """`options` (`ModelConfig`'s fields; None is unset) win over the preset, and it over the defaults."""
     family = family_name(family)
     known = [field.name for field in fields(ModelConfig)]
     for name in options:

@@ -55,13 +55,13 @@ class Sampling:
         if self.temperature == 0:
             return logits.argmax(-1)
         scores = (logits - best) / max(self.temperature, torch.finfo(logits.dtype).tiny)
-        cut_by_share = self.top_p is not None and self.top_p < 1
-        if not self.top_k and not cut_by_share:
+        top_p = self.top_p or 1
+        if not self.top_k and top_p == 1:
             return torch.multinomial(scores.softmax(-1), 1, generator=generator).squeeze(1)
         scores, tokens = scores.topk(min(self.top_k or scores.shape[1], scores.shape[1]))
         shares = scores.softmax(-1)
-        if cut_by_share:
-            is_beyond = shares.cumsum(-1) - shares >= self.top_p
+        if top_p < 1:
+            is_beyond = shares.cumsum(-1) - shares >= top_p
             is_beyond[:, 0] = False
             shares = shares.masked_fill(is_beyond, 0)
         return tokens.gather(1, torch.multinomial(shares, 1, generator=generator)).squeeze(1)
@@ -91,14 +91,10 @@ def _checked(model: Transformer, prompts: Sequence[Sequence[int]]) -> list[list[
     try:
         rows = [[int(token) for token in prompt] for prompt in prompts]
     except (TypeError, ValueError) as error:
-        raise ModelError(
-            "A prompt is a list of token numbers, and generate takes a list of prompts."
-        ) from error
+        raise ModelError("A prompt is a list of token numbers; generate takes a list of prompts.") from error
     for row in rows:
         if not row and start is None:
-            raise ModelError(
-                "The prompt is empty and the model has no token to start from. Give it some text."
-            )
+            raise ModelError("The prompt is empty and the model has no token to start from. Give a text.")
         if not row and start is not None:
             row.append(start)
         if not 0 <= min(row) <= max(row) < config.vocab_size:

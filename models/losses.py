@@ -14,10 +14,10 @@ class Term(NamedTuple):
 
     loss: Tensor
     metrics: dict[str, Tensor]
-    count: Tensor
+    items: Tensor
 
     def means(self) -> dict[str, Tensor]:
-        count = self.count.clamp(min=1)
+        count = self.items.clamp(min=1)
         return {name: total / count for name, total in {"loss": self.loss, **self.metrics}.items()}
 
 

@@ -60,7 +60,7 @@ def _has_parameters(module: nn.Module) -> bool:
 
 
 def _wrap(module: nn.Module, saver: _Forward, *arguments: Any) -> None:
-    """Make `module(...)` run `saver(module, its former forward, *arguments, ...)`. A second time does nothing."""
+    """Make `module(...)` run `saver(module, its former forward, *arguments, ...)`, unless it already does."""
     applied = vars(module).get("_savers", ())
     if saver not in applied:
         wrapper = partial(saver, module, module.forward, *arguments)
@@ -101,7 +101,8 @@ def _checkpoint_transformers(model: Any, options: dict[str, Any]) -> bool:
         return False
     version = Version(sys.modules["transformers"].__version__)
     if version.release >= _TAKES_CHECKPOINT_OPTIONS.release and model.supports_gradient_checkpointing:
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=options)
+        renamed = getattr(model, "activation_checkpointing_enable", None)
+        (renamed or model.gradient_checkpointing_enable)(options)
         return True
     # Our recomputation would add each block's keys to the cache a second time.
     model.config.use_cache = False
@@ -143,7 +144,7 @@ def _recomputed(
 
 
 def _segments(chain: Any) -> list[list[nn.Module]]:
-    """About √n runs of layers. Each starts at one with weights, since an activation may overwrite its input."""
+    """About √n runs of layers. Each starts at one with weights: an activation may overwrite its input."""
     starts = [index for index, layer in enumerate(chain) if _has_parameters(layer)]
     starts = starts[:: math.isqrt(len(starts)) or 1]
     layers = list(chain)

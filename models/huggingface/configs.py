@@ -134,7 +134,7 @@ def read_config(theirs: Mapping[str, Any]) -> ModelConfig:
     if "rotary_base" in values:
         values |= _read_rotary(theirs, form.family)
     for ours, key in _TOKEN_KEYS.items():
-        token = theirs.get(key)
+        token: Any = theirs.get(key)
         token = token[0] if isinstance(token, list) and token else token
         # Small models often keep a default that lies outside their vocabulary.
         is_token = isinstance(token, int) and isinstance(values["vocab_size"], int)
@@ -146,7 +146,7 @@ def read_config(theirs: Mapping[str, Any]) -> ModelConfig:
 
 
 def _read_rotary(theirs: Mapping[str, Any], family: str) -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for key in ("rope_parameters", "rope_scaling", "rotary"):
         rope = theirs.get(key) or {}
         # First-generation InternLM's "dynamic" acts only past max_position_embeddings, where we refuse input.
