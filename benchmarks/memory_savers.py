@@ -1,6 +1,6 @@
 """What each memory saver saves, and what it costs, in one forward and backward pass.
 
-    python benchmarks/memory_savers.py [--backend cuda] [--precision fp16]
+    python -m benchmarks.memory_savers [--backend cuda] [--precision fp16]
 
 The default backend is sim-npu, whose memory figures are exact counts of live tensors.
 Its times are those of a CPU, so they show recomputation but not the cost of a real transfer.

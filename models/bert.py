@@ -157,7 +157,7 @@ class Bert(Transformer):
         for name, target in targets.items():
             if target is not None and (labels is None or name not in self.heads[1:]):
                 raise ModelError(
-                    f"Targets for {name} go with masked-LM labels, to a model built for pretrain or multitask. "
+                    f"Targets for {name} go with masked-LM labels, in the task pretrain or multitask. "
                     "A model with one head takes its targets as labels."
                 )
         return head or self.heads[0]

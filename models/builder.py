@@ -232,7 +232,7 @@ def model_builder(
             raise ModelError(f"{flag} {value} cannot apply to {settings.from_}, which is {old}. Drop {flag}.")
     if vocab_size is not None and vocab_size > old.vocab_size:
         raise ModelError(
-            f"The tokenizer has {vocab_size} tokens and {settings.from_} has embeddings for {old.vocab_size}. "
+            f"The tokenizer has {vocab_size} tokens and {settings.from_} has only {old.vocab_size}. "
             "Drop --tokenizer, to use the model's own."
         )
     seq_len = settings.seq_len or min(old.seq_len, _LONGEST_DEFAULT_ROW)

@@ -99,7 +99,7 @@ def _checked(model: Transformer, prompts: Sequence[Sequence[int]]) -> list[list[
             row.append(start)
         if not 0 <= min(row) <= max(row) < config.vocab_size:
             raise ModelError(
-                f"The prompt has tokens outside the model's {config.vocab_size}. Use the model's own tokenizer."
+                f"The prompt has tokens outside the model's {config.vocab_size}. Use its own tokenizer."
             )
     return rows
 

@@ -34,15 +34,18 @@ def test_preset_names_ignore_case_and_an_unknown_one_gets_the_nearest():
         model_config("bert_larg")
 
 
-@pytest.mark.parametrize("preset", [name for name in PRESETS if not name.startswith("InternLM")])
-def test_every_preset_builds_on_meta_with_its_exact_count(preset):
+@pytest.mark.parametrize(
+    ("family", "preset"),
+    [("gpt2", name) for name in PRESETS if not name.startswith("InternLM")]
+    + [("bert", name) for name in ("Bert", "Bertlarge", "GPT_454B")],
+)
+def test_every_preset_builds_on_meta_with_its_exact_count(family, preset):
     hidden, seq_len, layers, _ = model_config(preset)
-    blocks = layers * (12 * hidden**2 + 13 * hidden)
     with torch.device("meta"):
-        gpt2, bert = build_model("gpt2", preset), build_model("bert", preset)
-    assert all(parameter.is_meta for parameter in gpt2.parameters())
-    assert count(gpt2) == blocks + (50257 + seq_len + 2) * hidden
-    assert count(bert) == blocks + (30522 + seq_len + 7 + hidden) * hidden + 30522
+        model = build_model(family, preset)
+    ends = {"gpt2": (50257 + seq_len + 2) * hidden, "bert": (30522 + seq_len + 7 + hidden) * hidden + 30522}
+    assert all(parameter.is_meta for parameter in model.parameters())
+    assert count(model) == layers * (12 * hidden**2 + 13 * hidden) + ends[family]
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 
 from accel.errors import ModelError
 from accel.models import build_model
+from accel.models.context import Context
 from tests.models.tiny import (
     DECODERS,
     FAMILIES,
@@ -125,8 +126,6 @@ def test_a_classifier_reads_the_last_real_token_however_the_row_is_padded(family
 @pytest.mark.parametrize("family", FAMILIES)
 def test_half_the_rows_of_each_column_layer_are_half_a_block(family):
     """What tensor parallelism relies on: the two halves' outputs add up to the whole's."""
-    from accel.models.context import Context
-
     model, (ids, keep) = tiny(family), padded()
     context, hidden = Context(model.config, ids, keep, causal=True), torch.randn(4, 12, 32)
     halves = [tiny(family).blocks[0] for _ in range(2)]

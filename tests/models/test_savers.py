@@ -6,6 +6,7 @@ import transformers
 from torch import nn
 
 from accel.engines.savers import apply_savers, find_blocks
+from accel.models import build_model
 from accel.plan.settings import Settings
 from tests.models.tiny import FAMILIES, VOCAB, assert_same, batch_for, gradients, moved, sizes, tiny
 
@@ -154,8 +155,6 @@ def test_each_saver_leaves_less_on_the_device_after_the_forward_pass(accelerator
 
 
 def test_find_blocks():
-    from accel.models import build_model
-
     with torch.device("meta"):
         ours, llama = build_model("bert", **sizes("bert", layers=1)), their_model("LlamaForCausalLM")
     net, stack = residual_net(), encoder()
