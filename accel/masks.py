@@ -35,7 +35,12 @@ class Mask:
     @classmethod
     def padding(cls, keep: Tensor) -> Mask:
         """`keep` is [B, S], nonzero for real tokens. No query sees a padded key."""
-        return cls(_keeps=((_batch_by_length(keep, "padding") != 0)[:, None, None, :],))
+        if _batch_by_length(keep, "padding").is_floating_point() and bool((keep < 0).any()):
+            raise MaskError(
+                "Mask.padding takes nonzero for real tokens, and this tensor has the negative values of an "
+                "additive mask. Use Mask.from_tensor(t, 'additive')."
+            )
+        return cls(_keeps=((keep != 0)[:, None, None, :],))
 
     @classmethod
     def documents(cls, ids: Tensor) -> Mask:
@@ -53,7 +58,7 @@ class Mask:
         if not isinstance(tensor, Tensor) or not 1 <= tensor.dim() <= 4:
             raise MaskError(f"A mask is a tensor of 1 to 4 dimensions, not {_describe(tensor)}.")
         if format != "additive":
-            if tensor.is_floating_point() and bool(((tensor != 0) & (tensor != 1)).any()):
+            if tensor.dtype != torch.bool and bool(((tensor != 0) & (tensor != 1)).any()):
                 raise MaskError(
                     f"A {format} mask holds only 0 and 1, and this one holds other values. "
                     "If it is added to the scores, pass 'additive'."
@@ -62,6 +67,11 @@ class Mask:
         if not tensor.is_floating_point():
             raise MaskError(
                 f"An additive mask holds floats, not {tensor.dtype}. Pass 'bool-keep' or 'bool-hide'."
+            )
+        if not bool((tensor < torch.inf).all()):
+            raise MaskError(
+                "This additive mask holds NaN or +inf; `(1 - keep) * -inf` gives NaN for every real token. "
+                "Build it with masked_fill, or pass `keep` as 'bool-keep'."
             )
         keep = tensor > _HIDDEN_AT_OR_BELOW
         bias = tensor.masked_fill(~keep, 0)

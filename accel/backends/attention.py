@@ -10,9 +10,15 @@ from accel.masks import Mask
 
 def check_attention_inputs(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> Mask:
     """Return the mask to apply, once it is known to fit the queries and keys."""
-    if not q.dim() == k.dim() == v.dim() == 4 or q.shape[1] % k.shape[1]:
+    if (
+        not q.dim() == k.dim() == v.dim() == 4
+        or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3])
+        or k.shape[:3] != v.shape[:3]
+        or q.shape[1] % k.shape[1]
+    ):
         raise ModelError(
-            "attention takes [batch, heads, length, width] tensors whose key heads divide the query heads, "
+            "attention takes [batch, heads, length, width] tensors with one batch size, keys as wide as the "
+            "queries, a value for every key, and key heads that divide the query heads; "
             f"not {list(q.shape)}, {list(k.shape)} and {list(v.shape)}."
         )
     if mask is None:
@@ -23,7 +29,7 @@ def check_attention_inputs(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -
             "True means. Use accel.Mask.from_tensor(t, 'bool-keep'), 'bool-hide' or 'additive'."
         )
     if mask.needs_tensor:
-        mask.check_fits(*q.shape[:3], k.shape[2])
+        mask.check_fits(q.shape[0], q.shape[1], q.shape[2], k.shape[2])
     elif q.shape[2] == 1:
         # One query aligned to the last key sees them all.
         return Mask()
@@ -49,6 +55,8 @@ def sdpa_attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, dr
             q, k, v, dropout_p=dropout, is_causal=mask.is_causal, scale=scale, enable_gqa=grouped
         )
     keep, blind = keep_and_blind(mask, q, k)
-    dense = torch.where(keep, mask.bias(q_len, k_len, q.device, q.dtype), -torch.inf) if mask.has_bias else keep
+    dense = (
+        torch.where(keep, mask.bias(q_len, k_len, q.device, q.dtype), -torch.inf) if mask.has_bias else keep
+    )
     out = F.scaled_dot_product_attention(q, k, v, dense, dropout_p=dropout, scale=scale, enable_gqa=grouped)
     return out.masked_fill(blind, 0)

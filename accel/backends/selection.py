@@ -23,6 +23,8 @@ _BUILT_IN = {
 }
 # The NPU comes first: its transfer_to_npu module makes CUDA look available.
 _PROBED = ("npu", "cuda", "cpu")
+# torch allows one kind of accelerator in a process, so these cannot run beside a real one.
+SIMULATORS = frozenset({"sim-npu"})
 _VARIABLES = ("ACCEL_BACKEND", "DS_ACCELERATOR")
 
 _loaded: dict[str, Accelerator] = {}
@@ -53,7 +55,7 @@ def _choose(name: str | None) -> tuple[Accelerator, str]:
         wanted = (request or "").strip().lower()
         if wanted and wanted != "auto":
             return _require(wanted, reason), reason
-    passed_over = []
+    passed_over: list[str] = []
     for candidate in _PROBED:
         if _load(candidate, warn=True):
             return _loaded[candidate], "; ".join(passed_over) or "the first backend found"

@@ -21,6 +21,7 @@ _VARIABLE = "ACCEL_TEST_BACKENDS"
 _PROPERTY = "accel_backend"
 _OUTCOMES = ("passed", "failed", "skipped", "xfailed")
 _BACKENDS = pytest.StashKey[list[str]]()
+_LEFT_OUT = pytest.StashKey[list[str]]()
 _DTYPES = ("fp64", "fp32", "bf16", "fp16")
 _FLAGS = tuple(field.name for field in dataclasses.fields(Capabilities) if field.type is bool)
 
@@ -122,6 +123,8 @@ class _ResultTable:
             hardware = selection.why_unavailable(backend) or get_accelerator(backend).capabilities.hardware
             cells = "".join(f"{counts[name]:>9}" for name in _OUTCOMES)
             terminalreporter.line(f"{backend:{width}}{cells}  {hardware}", red=bool(counts["failed"]))
+        for backend in terminalreporter.config.stash.get(_LEFT_OUT, []):
+            terminalreporter.line(f"{backend} cannot share a process with a real device: run it by name.")
 
 
 def _uses_our_fixture(item: pytest.Item) -> bool:
@@ -136,14 +139,24 @@ def _named_for_this_run(config: pytest.Config) -> str | None:
 def _backends(config: pytest.Config) -> list[str]:
     if _BACKENDS not in config.stash:
         named = _named_for_this_run(config)
-        names = (config.getini("accel_backends") if named is None else named).replace(",", " ").split()
+        names = (
+            (config.getini("accel_backends") if named is None else named).lower().replace(",", " ").split()
+        )
         if not names:
             raise pytest.UsageError("The list of accel backends is empty. Name some: cpu,sim-npu.")
         try:
-            config.stash[_BACKENDS] = list(dict.fromkeys(_available(name.lower()) for name in names))
+            if named is None and "auto" in names and _has_real_accelerator():
+                config.stash[_LEFT_OUT] = [name for name in names if name in selection.SIMULATORS]
+                names = [name for name in names if name not in selection.SIMULATORS]
+            config.stash[_BACKENDS] = list(dict.fromkeys(map(_available, names)))
         except AccelError as error:
             raise pytest.UsageError(str(error)) from None
     return config.stash[_BACKENDS]
+
+
+def _has_real_accelerator() -> bool:
+    hw = get_accelerator()
+    return hw.device_type != "cpu" and not hw.capabilities.simulated
 
 
 def _available(name: str) -> str:

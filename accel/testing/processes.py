@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -131,22 +132,15 @@ def _describe_hang(ranks: list[BaseProcess], job: Job, timeout: float) -> str:
 
 
 def _end(ranks: list[BaseProcess]) -> None:
-    import psutil
+    import psutil  # Kept out of pytest runs that start no ranks.
 
-    for process in ranks:
-        if process.is_alive():
-            try:
-                family = [*psutil.Process(process.pid).children(recursive=True), process]
-            except psutil.NoSuchProcess:
-                continue
-            for member in family:
-                try:
-                    member.kill()
-                except psutil.NoSuchProcess:
-                    continue
-    for process in ranks:
-        if process.pid is not None:
-            process.join()
+    for process in filter(BaseProcess.is_alive, ranks):
+        with suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
+        process.kill()
+        process.join()
 
 
 def _read(path: Path) -> str:

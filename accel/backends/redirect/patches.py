@@ -52,6 +52,8 @@ class Patches:
             if name in vars(module):
                 if counted and inspect.isroutine(value):
                     value = self._counting(f"{module.__name__}.{name}", value)
+                if inspect.isclass(vars(module)[name]) and inspect.isroutine(value):
+                    value = _class_calling(value, vars(module)[name])
                 properties[name] = _depending_on_caller(name, value)
                 self._swaps.append((vars(module)[name], value))
         self.on_undo(setattr, module, "__class__", type(module))
@@ -71,16 +73,34 @@ class Patches:
         return counted
 
 
+def _class_calling(function: Callable[..., Any], original: type) -> type:
+    """Libraries name torch's classes in annotations and isinstance, where a function will not do."""
+
+    class Calling(type):
+        def __call__(cls, *args: Any, **options: Any) -> Any:
+            return function(*args, **options)
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, original)
+
+    return Calling(original.__name__, (), {})
+
+
 def _depending_on_caller(name: str, replacement: object) -> property:
+    shown = replacement
+
     def get(module: ModuleType) -> object:
-        return replacement if called_by_script(sys._getframe(1)) else vars(module)[name]
+        return shown if called_by_script(sys._getframe(1)) else vars(module)[name]
 
-    def set_for_scripts(module: ModuleType, value: object) -> None:
-        # A script that patches the name itself gets its own value, and torch never gets ours.
-        nonlocal replacement
-        replacement = value
+    def assign(module: ModuleType, value: object) -> None:
+        nonlocal shown
+        if not called_by_script(sys._getframe(1)):
+            vars(module)[name] = value
+        else:
+            # A script that patches the name gets its own value, and ours again when it puts torch's back.
+            shown = replacement if value is vars(module)[name] else value
 
-    return property(get, set_for_scripts)
+    return property(get, assign)
 
 
 def _rebind(by_id: Mapping[int, object]) -> None:

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
 from accel.backends.redirect.devices import Target
@@ -19,6 +21,7 @@ Arguments = dict[str, Any]
 def redirect_training(patches: Patches, target: Target) -> None:
     _redirect_autocast(patches, target)
     _redirect_scaler(patches, target)
+    _redirect_data_parallel(patches, target)
     if dist.is_available():
         _redirect_distributed(patches, target)
 
@@ -27,7 +30,24 @@ def redirect_training(patches: Patches, target: Target) -> None:
             patches.uses["pinned memory"] += 1
             given["pin_memory"] = False
 
+    def generator(device: Any = "cpu") -> torch.Generator:
+        translated = target.translate(device)
+        if translated is not device:
+            patches.uses["torch.Generator"] += 1
+        return torch.Generator(translated)
+
+    def fork_on_target(given: Arguments) -> None:
+        if given.get("device_type") in (None, "cuda"):
+            given["device_type"] = target.hw.device_type
+            # The host's generator is forked in any case.
+            if target.hw.device_type == "cpu":
+                given["devices"] = []
+            elif given.get("devices"):
+                given["devices"] = [target.real_index(target.index(each)) for each in given["devices"]]
+
     patches.replace(DataLoader, "__init__", _rewriting(DataLoader.__init__, unpinned))
+    patches.overlay(torch, {"Generator": generator}, counted=False)
+    patches.overlay(torch.random, {"fork_rng": _rewriting(torch.random.fork_rng, fork_on_target)})
 
 
 def _rewriting(function: Callable[..., Any], rewrite: Callable[[Arguments], None]) -> Callable[..., Any]:
@@ -69,21 +89,26 @@ def _redirect_autocast(patches: Patches, target: Target) -> None:
     queries = {
         name: for_target(getattr(torch, name)) for name in ("is_autocast_enabled", "get_autocast_dtype")
     }
-    patches.overlay(torch, {**queries, "Generator": _generator_class(patches, target)}, counted=False)
+    patches.overlay(torch, queries, counted=False)
 
 
-def _generator_class(patches: Patches, target: Target) -> type:
-    class MakesGenerators(type):
-        def __call__(cls, device: Any = "cpu") -> torch.Generator:
-            translated = target.translate(device)
-            if translated is not device:
-                patches.uses["torch.Generator"] += 1
-            return torch.Generator(translated)
+def _redirect_data_parallel(patches: Patches, target: Target) -> None:
+    """DataParallel copies between GPUs with CUDA's own calls, so here it runs the batch on one device."""
 
-        def __instancecheck__(cls, value: object) -> bool:
-            return isinstance(value, torch.Generator)
+    def __init__(
+        wrapper: Any, module: nn.Module, device_ids: Any = None, output_device: Any = None, dim: int = 0
+    ) -> None:
+        patches.uses["DataParallel (runs on one device)"] += 1
+        nn.Module.__init__(wrapper)
+        wrapper.src_device_obj = target.device(device_ids[0] if device_ids else None)
+        wrapper.module, wrapper.device_ids, wrapper.dim = module.to(wrapper.src_device_obj), [], dim
 
-    return MakesGenerators("Generator", (), {})
+    def forward(wrapper: Any, *args: Any, **options: Any) -> Any:
+        args, options = tree_map_only(Tensor, lambda x: x.to(wrapper.src_device_obj), (args, options))
+        return wrapper.module(*args, **options)
+
+    patches.replace(nn.DataParallel, "__init__", __init__)
+    patches.replace(nn.DataParallel, "forward", forward)
 
 
 def _redirect_scaler(patches: Patches, target: Target) -> None:

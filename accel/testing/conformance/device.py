@@ -60,7 +60,7 @@ def memory(hw: Accelerator) -> str:
     expect(0 <= before < total, f"{before} bytes are in use, of {total}")
     size = min(_BLOCK_BYTES, (total - before) // (2 * _HOST_BLOCKS))
     on_host = hw.capabilities.host_memory
-    blocks = []
+    blocks: list[torch.Tensor] = []
     while len(blocks) < (_HOST_BLOCKS if on_host else 1) and hw.memory_allocated() < before + size:
         blocks.append(torch.ones(size, dtype=torch.uint8, device=hw.device))
     held = hw.memory_allocated()

@@ -67,8 +67,7 @@ def listed(hw: Accelerator) -> str:
     claimed = hw.capabilities.fused_kernels
     for name in sorted({name for name, _, _ in _cases()} - claimed):
         expect(hw.kernel(name) is None, f"hw.kernel({name!r}) exists, and fused_kernels does not list it")
-    # Attention is a method of its own.
-    missing = sorted(name for name in claimed - {"attention"} if hw.kernel(name) is None)
+    missing = sorted(name for name in claimed if hw.kernel(name) is None)
     expect(not missing, f"fused_kernels lists {missing}, for which hw.kernel gives None")
     return ", ".join(sorted(claimed)) or "none"
 

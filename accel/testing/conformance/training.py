@@ -98,9 +98,11 @@ def resume(hw: Accelerator) -> None:
     with tempfile.TemporaryDirectory(prefix="accel-check-") as folder:
         first.save(Path(folder) / "checkpoint")
         second.load(Path(folder) / "checkpoint")
-    whole, resumed = (
-        [float(run.train_step(_batch(step), _loss)) for step in (1, 2)] for run in (first, second)
-    )
+    curves = []
+    for leftover_seed, run in enumerate((first, second)):
+        hw.manual_seed(leftover_seed)
+        curves.append([float(run.train_step(_batch(step), _loss)) for step in (1, 2)])
+    whole, resumed = curves
     expect_close("the loss after a resume", torch.tensor(resumed), whole, 1e-5)
 
 
@@ -110,7 +112,7 @@ def _prepare(backend: str, model: nn.Module, **settings: Any) -> Any:
 
 def _model(dropout: float = 0.0) -> nn.Module:
     sizes = {"layers": 2, "hidden": 64, "heads": 2, "seq_len": 16, "vocab_size": _VOCABULARY}
-    return accel.models.build_model("gpt2", dropout=dropout, **sizes)
+    return accel.models.build_model("gpt2", None, dropout=dropout, **sizes)
 
 
 def _batch(step: int) -> Batch:

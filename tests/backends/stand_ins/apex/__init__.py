@@ -1,0 +1,1 @@
+"""Stands in for NVIDIA's apex 25.05: its files, signatures and quirks, with the maths in plain torch."""

@@ -1,0 +1,3 @@
+from apex.parallel.distributed import DistributedDataParallel
+
+__all__ = ["DistributedDataParallel"]
