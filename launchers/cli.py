@@ -32,9 +32,17 @@ def run(argv: Sequence[str]) -> int:
     for stream in (sys.stdout, sys.stderr):
         if getattr(stream, "errors", None) == "strict" and hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
-    warnings.formatwarning = lambda message, *where, **source: warning_line(message) + "\n"
     try:
         args = parse([str(word) for word in argv])
     except SystemExit:  # After --help or --version.
         return 0
-    return import_module(f"accel.launchers.commands.{args.command}").run(args)
+    # Whoever runs the command has no use for the line of source that warned.
+    usual, warnings.formatwarning = warnings.formatwarning, _format_warning
+    try:
+        return import_module(f"accel.launchers.commands.{args.command}").run(args)
+    finally:
+        warnings.formatwarning = usual
+
+
+def _format_warning(message: Warning | str, *where: object, **source: object) -> str:
+    return warning_line(message) + "\n"

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from collections.abc import Sequence
 from types import NoneType, UnionType
-from typing import Any, NoReturn, get_args, get_origin
+from typing import Any, NoReturn, Union, get_args, get_origin
 
 import accel
 from accel.errors import SettingsError, suggest
@@ -179,8 +179,9 @@ def _add_settings(parser: Parser) -> None:
 
 def _how_to_read(field: dataclasses.Field[Any]) -> dict[str, Any]:
     """Types only. Ranges and choices are checked where config files and `accel.prepare` are checked too."""
-    rules, kind = field.metadata, field.type
-    if isinstance(kind, UnionType) or type(None) in get_args(kind):
+    rules = field.metadata
+    kind: Any = field.type
+    if get_origin(kind) in (Union, UnionType):
         kind = next(option for option in get_args(kind) if option is not NoneType)
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction if field.default else "store_true"}

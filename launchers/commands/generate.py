@@ -27,9 +27,10 @@ def run(args: argparse.Namespace) -> int:
             "Use the tokenizer it was trained with."
         )
     prompt = tokenizer.prompt(args.prompt)
-    if not prompt and tokenizer.eos_id is None:
-        raise SettingsError("This tokenizer has no token that starts a text. Give --prompt TEXT.")
-    prompt = prompt or [tokenizer.eos_id]
+    if not prompt:
+        if tokenizer.eos_id is None:
+            raise SettingsError("This tokenizer has no token that starts a text. Give --prompt TEXT.")
+        prompt = [tokenizer.eos_id]
 
     tokens = stream(
         source.builder().to(hw.device).eval(), prompt, vocab_size=tokenizer.vocab_size, **sampling

@@ -81,6 +81,8 @@ class Checkpoints:
                 f"Every checkpoint in {self._folder.checkpoint_root} is damaged. Restore one from a backup, "
                 "or remove them to start again from step 0."
             )
+        if self._folder.has_progress():
+            warn(f"{self._folder.path} has no checkpoint, so it starts again from step 0. See --save-every.")
         return Progress()
 
     def save(self, engine: Engine, progress: Progress) -> None:

@@ -23,7 +23,7 @@ _HARMLESS = {_LOCK, ".run.json.tmp", ".DS_Store", "lost+found"}
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+        self.path = Path(os.path.expanduser(path))
         self.description = self.path / "run.json"
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoint_root = self.path / "checkpoints"

@@ -108,9 +108,8 @@ def _open_folder(folder: RunFolder, request: Request, plan: Plan, data: Dataset,
     """Describe the run, and go back to `step`. Return whether that step has its line of metrics."""
     folder.describe(settings_to_store(request, plan))
     write_whole(folder.path / "plan.json", json.dumps(plan.to_json(), indent=2) + "\n")
-    if step == 0:
-        with writing(folder.path):
-            save_tokenizer(data.tokenizer, folder.path)
+    with writing(folder.path):
+        save_tokenizer(data.tokenizer, folder.path)
     folder.remove_leftovers()
     return metrics.rewind(folder.metrics, step)
 

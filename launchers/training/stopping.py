@@ -1,10 +1,12 @@
 """Turning a signal on any one rank into a stop of all ranks after the same step."""
 
+import os
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
+from accel.backends.ranks import current_ranks
 from accel.launchers.processes.signals import handling
 
 
@@ -26,6 +28,9 @@ class StopRequest:
     def _hear(self, number: int, frame: object) -> None:
         if self._since is None:
             self._since = time.monotonic()
+            if number == signal.SIGINT and current_ranks().rank == 0:
+                with suppress(OSError):  # Not `print`, which this handler may have interrupted.
+                    os.write(2, b"\naccel: saving after this step. Ctrl-C again quits without saving.\n")
         # One key press can arrive twice, from the terminal and from a launcher. A later one means now.
         elif number == signal.SIGINT and time.monotonic() - self._since > 1:
             raise KeyboardInterrupt

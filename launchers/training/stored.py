@@ -50,7 +50,7 @@ def settings_to_store(request: Request, plan: Plan) -> dict[str, Any]:
     }
     # The batch may have come from the micro-batch and the number of ranks, which are forgotten.
     stored |= {"batch": plan.settings.batch, "steps": plan.settings.steps}
-    stored["data"] = [os.path.abspath(path) for path in settings.data]
+    stored["data"] = [os.path.abspath(os.path.expanduser(path)) for path in settings.data]
     for name in ("from_", "tokenizer"):
         if name in stored and stored[name] not in ("bytes", "chars") and os.path.exists(stored[name]):
             stored[name] = os.path.abspath(stored[name])
