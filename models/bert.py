@@ -7,6 +7,7 @@ from accel import ops
 from accel.errors import ModelError
 from accel.models.config import ModelConfig
 from accel.models.context import Context, check_input_ids, check_shape, on_host
+from accel.models.fused import fused_block
 from accel.models.layers import Block, Embedding, LayerNorm, dropout
 from accel.models.losses import Term, classification, regression, row_loss
 from accel.models.transformer import Transformer
@@ -23,6 +24,8 @@ HEADS = {
 
 class BertBlock(Block):
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
+        if (out := fused_block(self, hidden, context, norm_first=False)) is not None:
+            return out
         hidden = self.attention_norm(hidden + self.drop(self.attention(hidden, context)))
         return self.mlp_norm(hidden + self.drop(self.mlp(hidden)))
 

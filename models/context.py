@@ -63,10 +63,16 @@ class Context:
             self.positions = (self.positions - left_padding).clamp(min=0)
 
         self._kept: Tensor | None = None
+        # The rows' lengths, where they lie end to end in the hidden states and nothing in them is hidden.
+        self.lengths: list[int] | None = None
+        if keep is None and cache is None:
+            self.lengths = [self.prompt + self.length] * self.rows
         if keep is not None:
             keep = F.pad(keep, (config.soft_prompt, 0), value=True)
             if needed is not None and on_host(keep):
-                self._plan_packing(keep | F.pad(needed, (self.prompt, 0)))
+                live = keep | F.pad(needed, (self.prompt, 0))
+                self._plan_packing(live)
+                self.lengths = keep.sum(1).tolist() if torch.equal(live, keep) else None
                 keep = keep[:, : self._width]
         self.mask = Mask.causal() if causal else Mask()
         if keep is not None:

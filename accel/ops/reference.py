@@ -1,5 +1,7 @@
 """The plain form of each fused operation: what every kernel is tested against."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -44,6 +46,37 @@ def linear_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, ta
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight, bias)
+
+
+def transformer_block(
+    hidden: Tensor,
+    weights: Sequence[Tensor],
+    lengths: Sequence[int],
+    *,
+    heads: int,
+    causal: bool,
+    norm_first: bool,
+    eps: float,
+    approximate: str,
+) -> Tensor:
+    """GPT-2's block, or BERT's without `norm_first`, on rows of `lengths` tokens laid end to end in `hidden`.
+
+    `weights` are the weight and bias of: attention's norm, qkv (head by head), out, the MLP's norm, up, down.
+    """
+    attention_norm, qkv, out, mlp_norm, up, down = zip(weights[::2], weights[1::2], strict=True)
+
+    def attend(x: Tensor) -> Tensor:
+        rows = F.linear(x, *qkv).unflatten(1, (heads, 3, -1)).permute(2, 1, 0, 3).split(list(lengths), 2)
+        seen = torch.cat([F.scaled_dot_product_attention(*row, is_causal=causal) for row in rows], 1)
+        return F.linear(seen.transpose(0, 1).flatten(1), *out)
+
+    def expand(x: Tensor) -> Tensor:
+        return F.linear(gelu(F.linear(x, *up), approximate), *down)
+
+    x = hidden.flatten(0, -2)
+    for layer, norm in ((attend, attention_norm), (expand, mlp_norm)):
+        x = x + layer(layer_norm(x, *norm, eps)) if norm_first else layer_norm(x + layer(x), *norm, eps)
+    return x.view_as(hidden)
 
 
 # The two steps of the chunked loss. They write in place and record no gradients.

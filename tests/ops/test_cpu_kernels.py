@@ -10,11 +10,28 @@ from torch.utils.checkpoint import checkpoint
 import accel
 from accel import Mask, ops
 from accel.backends.attention import sdpa_attention
-from accel.backends.cpu import pointwise, products
+from accel.backends.cpu import block, library, pointwise, products
 from accel.backends.cpu.attention import short_attention
 from accel.ops import reference
+from tests.conftest import unavailable
 
-pytestmark = pytest.mark.usefixtures("cpu_kernels")
+
+def multiply_with(sgemm):
+    library.run("use_sgemm", sgemm)
+
+
+@pytest.fixture(autouse=True)
+def own_products(cpu_kernels):
+    """Whatever the processor, since only these promise the same bits on any number of threads."""
+    multiply_with(None)
+    yield
+    multiply_with(None if library.prefers_own_products() else library.torch_sgemm())
+
+
+@pytest.fixture(params=["own", "torch's"])
+def either_product(request, own_products):
+    if request.param == "torch's":
+        multiply_with(library.torch_sgemm() or unavailable("this torch exports no sgemm"))
 
 
 def draw(*shape):
@@ -49,6 +66,23 @@ def attend_plainly(mask):
     return lambda q, k, v: sdpa_attention(q, k, v, mask, 0.3, 0.0)
 
 
+def block_inputs(tokens, width, mlp):
+    layers = [(width,), (3 * width, width), (width, width), (width,), (mlp, width), (width, mlp)]
+    pairs = [(draw(*shape) * (shape[1] ** -0.5 if shape[1:] else 1), draw(shape[0])) for shape in layers]
+    return [draw(tokens, width), *(tensor for pair in pairs for tensor in pair)]
+
+
+def as_block(function, lengths=(70, 0, 1, 33, 107), causal=True, norm_first=True, approximate="tanh"):
+    options = {
+        "heads": 3,
+        "causal": causal,
+        "norm_first": norm_first,
+        "eps": 1e-5,
+        "approximate": approximate,
+    }
+    return lambda hidden, *weights: function(hidden, weights, lengths, **options)
+
+
 # Sizes that are no multiple of a vector or tile, with enough work for several threads.
 CASES = {
     "layer_norm": (pointwise.layer_norm, lambda: (draw(3, 211, 77), draw(77), draw(77), 1e-5)),
@@ -57,6 +91,7 @@ CASES = {
     "gelu-tanh": (pointwise.gelu, lambda: (draw(211, 233) * 4, "tanh")),
     "swiglu": (pointwise.swiglu, lambda: (draw(211, 233) * 4, draw(211, 233))),
     "rotary": (pointwise.rotary, lambda: (draw(3, 4, 173, 26), *torch.randn(2, 3, 1, 173, 11))),
+    "block": (as_block(block.transformer_block), lambda: block_inputs(211, 57, 200)),
     "linear": (products.linear, lambda: (draw(3, 47, 101), draw(83, 101), draw(83))),
     "attention": (
         attend(Mask.causal()),
@@ -68,7 +103,8 @@ every_kernel = pytest.mark.parametrize("name", CASES)
 
 def case(name):
     kernel, make = CASES[name]
-    plain = attend_plainly(Mask.causal()) if name == "attention" else getattr(reference, kernel.__name__)
+    adapted = {"attention": attend_plainly(Mask.causal()), "block": as_block(reference.transformer_block)}
+    plain = adapted.get(name) or getattr(reference, kernel.__name__)
     return kernel, plain, list(make())
 
 
@@ -185,7 +221,7 @@ def test_linear_with_frozen_parts(trainable):
     "sizes", [(1, 1, 1), (7, 17, 9), (100, 3, 800), (5, 700, 400), (131, 65, 64)], ids=str
 )
 @pytest.mark.parametrize("threads", [1, 4])
-def test_products_in_every_layout(sizes, threads):
+def test_products_in_every_layout(sizes, threads, either_product):
     torch.set_num_threads(threads)
     m, n, k = sizes
 
@@ -225,6 +261,19 @@ def test_overflowed_logit_spoils_its_own_row(poison):
     logits[0, 18] = poison
     losses = products.cross_entropy_rows(logits, torch.tensor([3, 3]), torch.tensor(1.0))
     assert losses.isnan().tolist() == logits.isnan().all(-1).tolist() == [True, False]
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize(
+    "frozen", [slice(0), slice(1, None), slice(1, None, 2)], ids=["none", "all", "weights"]
+)
+def test_block_in_each_form(norm_first, frozen, either_product):
+    arguments = block_inputs(60, 12, 7)
+    arguments[frozen] = [tensor.detach() for tensor in arguments[frozen]]
+    form = {"lengths": (9, 51), "causal": norm_first, "norm_first": norm_first, "approximate": "none"}
+    check(
+        as_block(block.transformer_block, **form), as_block(reference.transformer_block, **form), *arguments
+    )
 
 
 MASKS = {

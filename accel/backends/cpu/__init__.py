@@ -11,7 +11,7 @@ from torch import Tensor
 
 from accel.backends.base import Accelerator
 from accel.backends.capabilities import Capabilities
-from accel.backends.cpu import lamb, library, pointwise, products
+from accel.backends.cpu import block, lamb, library, pointwise, products
 from accel.backends.cpu.attention import short_attention
 from accel.backends.cpu.heap import keep_freed_memory
 from accel.backends.cpu.processor import describe_processor
@@ -19,6 +19,7 @@ from accel.backends.host import host_memory
 from accel.masks import Mask
 
 _KERNELS: tuple[Callable[..., Any], ...] = (
+    block.transformer_block,
     lamb.lamb_direction,
     pointwise.gelu,
     pointwise.layer_norm,
@@ -27,8 +28,7 @@ _KERNELS: tuple[Callable[..., Any], ...] = (
     pointwise.swiglu,
     products.cross_entropy_rows,
 )
-# torch's products come from Intel's library, which is tuned for Intel's processors and not for AMD's.
-_AMD_KERNELS = (products.linear, products.multiply_into)
+_PRODUCTS = (products.linear, products.multiply_into)
 
 
 class CpuAccelerator(Accelerator):
@@ -40,9 +40,8 @@ class CpuAccelerator(Accelerator):
     def __init__(self) -> None:
         processor = describe_processor()
         flags = processor.features
-        is_amd = processor.vendor == "AuthenticAMD" and "avx2" in flags
-        offered = () if library.switched_off() else _KERNELS + (_AMD_KERNELS if is_amd else ())
-        self._kernels = {kernel.__name__: kernel for kernel in offered}
+        offered = _KERNELS + (_PRODUCTS if library.prefers_own_products() else ())
+        self._kernels = {} if library.switched_off() else {kernel.__name__: kernel for kernel in offered}
         self.capabilities = Capabilities(
             hardware=processor.name,
             native_bf16=bool(flags & {"amx_bf16", "avx512_bf16", "bf16"}),

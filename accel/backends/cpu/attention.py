@@ -14,7 +14,7 @@ from accel.masks import Mask
 # With fewer queries, as in generation, packing the keys costs more than it saves.
 _FEWEST_QUERIES = 8
 # Keys times width. Beyond it a head leaves the cache, and torch's blocking over keys wins.
-_LARGEST_HEAD = 1024 * 64
+LARGEST_HEAD = 1024 * 64
 
 
 def short_attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> Tensor:
@@ -23,7 +23,7 @@ def short_attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -
     (batch, heads, queries, width), keys = q.shape, k.shape[2]
     if k.shape != v.shape or (k.shape[0], k.shape[3]) != (batch, width):
         return NotImplemented
-    if queries < _FEWEST_QUERIES or keys * width > _LARGEST_HEAD:
+    if queries < _FEWEST_QUERIES or keys * width > LARGEST_HEAD:
         return NotImplemented
     keep = None
     if mask.needs_tensor:
@@ -56,7 +56,7 @@ class _Attention(torch.autograd.Function):
 
 
 def _solve(keep: Tensor | None, causal: bool, scale: float, tensors: tuple[Tensor, ...]) -> None:
-    """Fill the kernel's `Problem`, whose tensors are keep, q, k, v, out, dq, dk and dv."""
+    """Fill the kernel's `Attention`, whose tensors are keep, q, k, v, out, dq, dk and dv."""
     held = [with_adjacent_features(tensor) for tensor in tensors]
     (batch, heads, queries, width), (_, kv_heads, keys, _) = held[0].shape, held[1].shape
     fields = [batch, heads, kv_heads, queries, keys, width, causal]

@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 
 from accel.backends.cpu.build import BuildError, cached_path, compiler, load_library
+from accel.backends.cpu.processor import describe_processor
 
 SWITCH = "ACCEL_CPU_KERNELS"
 
 # After the thread count: i is an integer, p an address and d a double.
 _SIGNATURES = {
     "attention": "pd",
+    "block_backward": "pdppppp",
+    "block_forward": "pdppp",
     "cross_entropy_rows": "iipppp",
     "gelu": "iippp",
     "lamb_measure": "ippppddddp",
@@ -28,6 +31,7 @@ _SIGNATURES = {
     "rotary": "iiiipiiippiidp",
     "swiglu_backward": "ippppp",
     "swiglu_forward": "ippp",
+    "use_sgemm": "p",
 }
 _TYPES = {"i": ctypes.c_int64, "p": ctypes.c_void_p, "d": ctypes.c_double}
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -61,7 +65,22 @@ def functions() -> dict[str, Callable[..., int]]:
     found = {name: library[name] for name in _SIGNATURES}
     for name, function in found.items():
         function.argtypes = [_TYPES[letter] for letter in "i" + _SIGNATURES[name]]
+    found["use_sgemm"](1, None if prefers_own_products() else torch_sgemm())
     return dict(found)
+
+
+def prefers_own_products() -> bool:
+    """torch's products come from Intel's library, which is tuned for Intel's processors and not for AMD's."""
+    processor = describe_processor()
+    return processor.vendor == "AuthenticAMD" and "avx2" in processor.features
+
+
+def torch_sgemm() -> int | None:
+    """The address of the BLAS routine that torch itself multiplies with, where it can be found."""
+    try:
+        return ctypes.cast(ctypes.CDLL(torch._C.__file__).sgemm_, ctypes.c_void_p).value
+    except (OSError, AttributeError):
+        return None
 
 
 def takes(*tensors: Tensor | None) -> bool:

@@ -10,7 +10,7 @@ from accel.backends.cpu.library import is_plain, run, takes
 
 _IGNORED = -100
 # Below this, as in generation, packing the weight costs more than the product saves.
-_FEWEST_ROWS = 32
+FEWEST_ROWS = 32
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -19,7 +19,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         or torch.is_autocast_enabled("cpu")
         or x.shape[-1:] != weight.shape[1:]
         or (bias is not None and bias.shape != weight.shape[:1])
-        or x.numel() < _FEWEST_ROWS * x.shape[-1]
+        or x.numel() < FEWEST_ROWS * x.shape[-1]
     ):
         return NotImplemented
     return _Linear.apply(x, weight, bias)

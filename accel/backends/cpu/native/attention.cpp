@@ -1,36 +1,18 @@
 // Attention for rows short enough that one head's keys and values stay in cache. Queries are taken a
 // band at a time, over only the keys that the band can see. The backward pass recomputes the weights.
-#include "tile.h"
+#include "kernels.h"
 
 constexpr i64 BAND = 4 * TILE_ROWS;
 
-// [batch, heads, rows, features], with features adjacent.
-template <class Element>
-struct Heads {
-  Element* data;
-  i64 batch_step, head_step, row_step;
-  Element* at(i64 batch, i64 head, i64 row) const {
-    return data + batch * batch_step + head * head_step + row * row_step;
-  }
-};
-
-// Filled from Python as 64-bit integers, in this order. Only the backward pass has dq, dk and dv,
-// and there `out` holds the output's gradient. `keep` may be null.
-struct Problem {
-  i64 batch, heads, kv_heads, queries, keys, width, causal;
-  Heads<const uint8_t> keep;
-  Heads<float> q, k, v, out, dq, dk, dv;
-
-  // One past the last key that a query sees.
-  i64 reach(i64 b, i64 head, i64 query) const {
-    i64 end = causal ? most(0, query + 1 + keys - queries) : keys;
-    if (!keep.data) return end;
-    const uint8_t* seen = keep.at(b, head, query);
-    for (uint64_t word; end >= 8 && (memcpy(&word, seen + end - 8, 8), !word);) end -= 8;
-    while (end && !seen[end - 1]) end--;
-    return end;
-  }
-};
+// One past the last key that a query sees.
+INLINE i64 reach_of(const Attention& p, i64 b, i64 head, i64 query) {
+  i64 end = p.causal ? most(0, query + 1 + p.keys - p.queries) : p.keys;
+  if (!p.keep.data) return end;
+  const uint8_t* seen = p.keep.at(b, head, query);
+  for (uint64_t word; end >= 8 && (memcpy(&word, seen + end - 8, 8), !word);) end -= 8;
+  while (end && !seen[end - 1]) end--;
+  return end;
+}
 
 // c [m, n] (+)= a [m, k] @ the first k rows of panels that are `depth` deep.
 static void product(i64 m, i64 n, i64 k, Matrix a, const float* panels, i64 depth, float* c, i64 c_step,
@@ -85,13 +67,12 @@ static bool all_zero(Matrix rows, i64 count, i64 width) {
   return true;
 }
 
-// One key head of one row of the batch, and every query head that shares it.
-static int attend(const Problem& p, i64 b, i64 kv_head, float scale) {
+int attend(const Attention& p, i64 b, i64 kv_head, float scale) {
   const bool backward = p.dq.data;
   const i64 group = p.heads / p.kv_heads, width = p.width;
   i64 keys = 0;
   for (i64 head = kv_head * group; head < (kv_head + 1) * group; head++)
-    for (i64 query = p.queries - 1; query >= 0 && keys < p.keys; query--) keys = most(keys, p.reach(b, head, query));
+    for (i64 query = p.queries - 1; query >= 0 && keys < p.keys; query--) keys = most(keys, reach_of(p, b, head, query));
 
   const i64 wide = round_up(width, TILE_COLUMNS), step = round_up(keys, TILE_COLUMNS) + 16, sheet = wide * step;
   float* k_columns = scratch(5 * sheet + 2 * BAND * step + BAND * wide);
@@ -117,7 +98,7 @@ static int attend(const Problem& p, i64 b, i64 kv_head, float scale) {
         clear(p.dq.at(b, head, first), rows, width, p.dq.row_step);
         continue;
       }
-      for (i64 i = 0; i < rows; i++) reach = most(reach, reaches[i] = p.reach(b, head, first + i));
+      for (i64 i = 0; i < rows; i++) reach = most(reach, reaches[i] = reach_of(p, b, head, first + i));
       i64 length = round_up(reach, TILE_COLUMNS);
       product(rows, length, width, q, k_columns, width, weights, step);
       for (i64 i = 0; i < rows; i++)
@@ -147,8 +128,8 @@ static int attend(const Problem& p, i64 b, i64 kv_head, float scale) {
 }
 
 // `scale` is positive.
-KERNEL attention(i64 threads, const Problem* problem, double scale) {
-  const Problem& p = *problem;
+KERNEL attention(i64 threads, const Attention* problem, double scale) {
+  const Attention& p = *problem;
   int status = DONE;
   threads = team(threads, p.batch * p.heads * p.queries * p.keys * 4);
 #pragma omp parallel for num_threads(threads) schedule(guided) reduction(| : status)

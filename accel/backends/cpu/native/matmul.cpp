@@ -1,6 +1,6 @@
 // Matrix products. Each thread takes a rectangle of the result, so none waits for another and the
 // order of every sum is the same for any number of threads.
-#include "tile.h"
+#include "kernels.h"
 
 // A packed block of B stays in a 512 KiB second-level cache while the rows of A pass by.
 #ifndef BLOCK_FLOATS
@@ -74,8 +74,40 @@ static int multiply_alone(i64 m, i64 n, i64 k, Matrix a, Matrix b, Addend addend
   return DONE;
 }
 
+// Fortran's, which reads matrices by column. Where it is set, it takes every product that it can.
+typedef void Sgemm(const char* transpose_a, const char* transpose_b, const int* m, const int* n, const int* k,
+                   const float* alpha, const float* a, const int* a_step, const float* b, const int* b_step,
+                   const float* beta, float* c, const int* c_step);
+static Sgemm* sgemm;
+
+KERNEL use_sgemm(i64, Sgemm* function) {
+  sgemm = function;
+  return DONE;
+}
+
+// BLAS's "leading dimension" of a matrix that it can read, else 0.
+INLINE i64 leading_step(Matrix x, i64 rows, i64 columns) {
+  if (x.column_step == 1) return x.row_step >= columns ? x.row_step : 0;
+  return x.row_step == 1 && x.column_step >= rows ? x.column_step : 0;
+}
+
+static bool multiply_by_sgemm(i64 threads, i64 m, i64 n, i64 k, Matrix a, Matrix b, Addend addend, float* c) {
+  i64 a_step = leading_step(a, m, k), b_step = leading_step(b, k, n);
+  if (!sgemm || !a_step || !b_step || (m | n | k | a_step | b_step) > INT32_MAX) return false;
+  if (addend.data && addend.data != c) {
+#pragma omp parallel for num_threads(team(threads, m * n))
+    for (i64 i = 0; i < m; i++) memcpy(c + i * n, addend.from(i, 0).data, n * sizeof(float));
+  }
+  const int rows = m, columns = n, depth = k, a_leading = a_step, b_leading = b_step;
+  const float one = 1, beta = addend.data != nullptr;
+  sgemm(b.column_step == 1 ? "N" : "T", a.column_step == 1 ? "N" : "T", &columns, &rows, &depth, &one, b.data,
+        &b_leading, a.data, &a_leading, &beta, c, &columns);
+  return true;
+}
+
 // c [m, n] = addend + a [m, k] @ b [k, n], with k > 0.
-static int multiply(i64 threads, i64 m, i64 n, i64 k, Matrix a, Matrix b, Addend addend, float* c, i64 c_step) {
+static int multiply(i64 threads, i64 m, i64 n, i64 k, Matrix a, Matrix b, Addend addend, float* c) {
+  if (multiply_by_sgemm(threads, m, n, k, a, b, addend, c)) return DONE;
   threads = team(threads, m * n * k / 16);
   i64 across = 1, best = INT64_MAX;
   for (i64 split = 1; split <= threads; split++) {
@@ -91,7 +123,7 @@ static int multiply(i64 threads, i64 m, i64 n, i64 k, Matrix a, Matrix b, Addend
   for (i64 part = 0; part < threads; part++) {
     i64 i = part / across * rows, j = part % across * columns;
     status |= multiply_alone(least(rows, m - i), least(columns, n - j), k, a.from(i, 0), b.from(0, j),
-                             addend.from(i, j), c + i * c_step + j, c_step);
+                             addend.from(i, j), c + i * n + j, n);
   }
   return status;
 }
@@ -114,21 +146,19 @@ static void sum_columns(i64 threads, i64 m, i64 n, const float* x, float* sums) 
 
 KERNEL multiply_into(i64 threads, i64 m, i64 n, i64 k, const float* a, i64 a_row, i64 a_column, const float* b,
                      i64 b_row, i64 b_column, const float* addend, float* c) {
-  return multiply(threads, m, n, k, {a, a_row, a_column}, {b, b_row, b_column}, {addend, n}, c, n);
+  return multiply(threads, m, n, k, {a, a_row, a_column}, {b, b_row, b_column}, {addend, n}, c);
 }
 
 KERNEL linear_forward(i64 threads, i64 rows, i64 outputs, i64 inputs, const float* x, const float* weight,
                       const float* bias, float* y) {
-  return multiply(threads, rows, outputs, inputs, {x, inputs, 1}, {weight, 1, inputs}, {bias, 0}, y, outputs);
+  return multiply(threads, rows, outputs, inputs, {x, inputs, 1}, {weight, 1, inputs}, {bias, 0}, y);
 }
 
-// A null gradient is not wanted.
 KERNEL linear_backward(i64 threads, i64 rows, i64 outputs, i64 inputs, const float* x, const float* weight,
                        const float* dy, float* dx, float* dweight, float* dbias) {
   int status = DONE;
   if (dbias) sum_columns(threads, rows, outputs, dy, dbias);
-  if (dweight)
-    status |= multiply(threads, outputs, inputs, rows, {dy, 1, outputs}, {x, inputs, 1}, {}, dweight, inputs);
-  if (dx) status |= multiply(threads, rows, inputs, outputs, {dy, outputs, 1}, {weight, inputs, 1}, {}, dx, inputs);
+  if (dweight) status |= multiply(threads, outputs, inputs, rows, {dy, 1, outputs}, {x, inputs, 1}, {}, dweight);
+  if (dx) status |= multiply(threads, rows, inputs, outputs, {dy, outputs, 1}, {weight, inputs, 1}, {}, dx);
   return status;
 }

@@ -1,6 +1,6 @@
 // Layer norm, and RMS norm where `centred` is 0. The backward pass finds a row's statistics again,
 // which costs less than saving them.
-#include "vector.h"
+#include "kernels.h"
 
 struct Statistics {
   float mean, inverse_deviation;
@@ -32,6 +32,7 @@ KERNEL norm_forward(i64 threads, i64 rows, i64 width, i64 centred, double eps, c
   return DONE;
 }
 
+// `dx` may be `dy`.
 KERNEL norm_backward(i64 threads, i64 rows, i64 width, i64 centred, double eps, const float* x, const float* weight,
                      const float* dy, float* dx, float* dweight, float* dbias) {
   // Sums are taken over groups of rows that do not depend on the number of threads.
@@ -68,7 +69,7 @@ KERNEL norm_backward(i64 threads, i64 rows, i64 width, i64 centred, double eps, 
       weight_total += load(sums + group * 2 * step + i);
       bias_total += load(sums + group * 2 * step + step + i);
     }
-    store(dweight + i, weight_total, n);
+    if (dweight) store(dweight + i, weight_total, n);
     if (dbias) store(dbias + i, bias_total, n);
   });
   return DONE;

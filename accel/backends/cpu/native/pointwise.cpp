@@ -1,5 +1,5 @@
 // Activations and rotary embeddings.
-#include "vector.h"
+#include "kernels.h"
 
 // Each activation is x times a gate that rises from 0 to 1.
 struct Gate {
@@ -54,6 +54,28 @@ static void gated(i64 threads, i64 length, const float* x, const float* dy, floa
 KERNEL gelu(i64 threads, i64 length, i64 by_tanh, const float* x, const float* dy, float* out) {
   (by_tanh ? gated<tanh_gate> : gated<normal_gate>)(threads, length, x, dy, out);
   return DONE;
+}
+
+template <Gate gate_of(vec)>
+static void gated_and_slope(i64 threads, i64 length, float* x, float* y) {
+  in_parallel(threads, length, [=](i64 i, i64 n) {
+    vec v = load(x + i, n);
+    Gate gate = gate_of(v);
+    store(y + i, v * gate.value, n);
+    store(x + i, gate.value + v * gate.slope, n);
+  });
+}
+
+void gelu_and_slope(i64 threads, i64 length, bool by_tanh, float* x, float* y) {
+  (by_tanh ? gated_and_slope<tanh_gate> : gated_and_slope<normal_gate>)(threads, length, x, y);
+}
+
+void add_to(i64 threads, i64 length, float* x, const float* other) {
+  in_parallel(threads, length, [=](i64 i, i64 n) { store(x + i, load(x + i, n) + load(other + i, n), n); });
+}
+
+void multiply_by(i64 threads, i64 length, float* x, const float* other) {
+  in_parallel(threads, length, [=](i64 i, i64 n) { store(x + i, load(x + i, n) * load(other + i, n), n); });
 }
 
 KERNEL swiglu_forward(i64 threads, i64 length, const float* x, const float* up, float* y) {

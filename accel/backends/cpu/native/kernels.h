@@ -1,0 +1,40 @@
+// The kernels that a whole block is put together from.
+#pragma once
+#include "tile.h"
+
+KERNEL linear_forward(i64 threads, i64 rows, i64 outputs, i64 inputs, const float* x, const float* weight,
+                      const float* bias, float* y);
+// A null gradient is not wanted.
+KERNEL linear_backward(i64 threads, i64 rows, i64 outputs, i64 inputs, const float* x, const float* weight,
+                       const float* dy, float* dx, float* dweight, float* dbias);
+
+KERNEL norm_forward(i64 threads, i64 rows, i64 width, i64 centred, double eps, const float* x, const float* weight,
+                    const float* bias, float* y);
+KERNEL norm_backward(i64 threads, i64 rows, i64 width, i64 centred, double eps, const float* x, const float* weight,
+                     const float* dy, float* dx, float* dweight, float* dbias);
+
+// y = gelu(x), and x becomes the derivative there.
+void gelu_and_slope(i64 threads, i64 length, bool by_tanh, float* x, float* y);
+void add_to(i64 threads, i64 length, float* x, const float* other);
+void multiply_by(i64 threads, i64 length, float* x, const float* other);
+
+// [batch, heads, rows, features], with features adjacent.
+template <class Element>
+struct Heads {
+  Element* data;
+  i64 batch_step, head_step, row_step;
+  Element* at(i64 batch, i64 head, i64 row) const {
+    return data + batch * batch_step + head * head_step + row * row_step;
+  }
+};
+
+// Python fills one as 64-bit integers, in this order. Only the backward pass has dq, dk and dv,
+// and there `out` holds the output's gradient. `keep` may be null.
+struct Attention {
+  i64 batch, heads, kv_heads, queries, keys, width, causal;
+  Heads<const uint8_t> keep;
+  Heads<float> q, k, v, out, dq, dk, dv;
+};
+
+// One key head of one row of the batch, and every query head that shares it.
+int attend(const Attention& problem, i64 row, i64 kv_head, float scale);
