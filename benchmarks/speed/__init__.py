@@ -1,0 +1,1 @@
+"""accel against its peers. See docs/performance.md."""
