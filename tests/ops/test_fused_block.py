@@ -39,8 +39,6 @@ def outcome(model, batch):
 
 @pytest.mark.parametrize("mask", MASKS)
 @pytest.mark.parametrize(("family", "prompt"), [("gpt2", 0), ("gpt2", 3), ("bert", 0)])
-    ("family", "options"), [("gpt2", {}), ("gpt2", {"soft_prompt": 3}), ("bert", {})], ids=str
-)
 def test_same_loss_and_gradients_as_layer_by_layer(family, prompt, mask, fused_calls):
     model, batch = model_and_batch(family, MASKS[mask], soft_prompt=prompt)
     fused = outcome(model, batch)
