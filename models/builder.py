@@ -6,7 +6,6 @@ import os
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +21,7 @@ from accel.models.gpt2 import GPT2
 from accel.models.huggingface.reading import Pretrained
 from accel.models.internlm import InternLM
 from accel.models.neox import NeoX
-from accel.models.transformer import Transformer
+from accel.models.transformer import Transformer, full_shape
 from accel.models.weights import PROMPT, Saved, Weights, Without, initial_weight, reopen
 
 if TYPE_CHECKING:
@@ -48,6 +47,7 @@ class ModelBuilder:
         self.config = config
         self.sources = tuple(sources)
         self.verbose = verbose
+        self._shapes: dict[str, torch.Size] = {}
         self._has_warned = False
 
     def __call__(self) -> Transformer:
@@ -69,7 +69,10 @@ class ModelBuilder:
 
     def skeleton(self) -> Transformer:
         with torch.device("meta"):
-            return _FAMILIES[self.config.family](self.config)
+            model = _FAMILIES[self.config.family](self.config)
+        # Noted now, so that `weight` builds no module: an engine may call it where modules get partitioned.
+        self._shapes = {name: full_shape(parameter) for name, parameter in model.named_parameters()}
+        return model
 
     def with_seed(self, seed: int) -> ModelBuilder:
         """The same builder with this seed, unless it was given its own."""
@@ -77,22 +80,24 @@ class ModelBuilder:
             return self
         return ModelBuilder(replace(self.config, seed=seed), self.sources, verbose=self.verbose)
 
-    @cached_property
-    def parameters(self) -> dict[str, nn.Parameter]:
-        """The skeleton's, a tied one under its first name only."""
-        return dict(self.skeleton().named_parameters())
+    @property
+    def shapes(self) -> dict[str, torch.Size]:
+        """Of every parameter, a tied one under its first name only."""
+        if not self._shapes:
+            self.skeleton()
+        return self._shapes
 
     def unstored(self) -> list[str]:
         """The parameters that no source has."""
-        return [name for name in self.parameters if not any(source.provides(name) for source in self.sources)]
+        return [name for name in self.shapes if not any(source.provides(name) for source in self.sources)]
 
     def weight(self, name: str) -> Tensor:
         """One whole fp32 tensor on the host."""
         if name == "head.weight" and self.config.tied and self.config.predicts_tokens:
             name = "embedding.tokens.weight"
-        if name not in self.parameters:
+        if name not in self.shapes:
             raise ModelError(f"The model has no parameter {name!r}.")
-        shape = self.parameters[name].shape
+        shape = self.shapes[name]
         self._warn_of_fresh_heads()
         with torch.device("cpu"):
             source = next((source for source in self.sources if source.provides(name)), None)
@@ -132,7 +137,7 @@ def build_model(family: str, preset: str | None = None, **options: Any) -> Trans
 def build_transformer_model(family: str, preset: str, **options: Any) -> tuple[ModelBuilder, int]:
     """A function that builds the model, for `accel.prepare`, and its row length. Rank 0 reports the build."""
     builder = ModelBuilder(make_config(family, preset, **options), verbose=True)
-    count = sum(parameter.numel() for parameter in builder.parameters.values())
+    count = sum(shape.numel() for shape in builder.shapes.values())
     print_rank_0(f"{builder.config}; {count:,} parameters")
     return builder, builder.config.seq_len
 
@@ -258,8 +263,8 @@ def builder_from_checkpoint(config: ModelConfig, checkpoint: Checkpoint) -> Mode
     """The model of a run. Frozen weights that the checkpoint left out come from where the run found them."""
     here = str(Path(checkpoint.path).resolve())
     builder = ModelBuilder(replace(config, origins=(here,)), [Saved(checkpoint)])
-    missing = builder.unstored()
-    if lost := [name for name in missing if builder.parameters[name].requires_grad]:
+    skeleton, missing = builder.skeleton(), builder.unstored()
+    if lost := [name for name in missing if skeleton.get_parameter(name).requires_grad]:
         raise ModelError(f"{here} has no {lost[0]}, so it is not a checkpoint of this model ({config}).")
     if not missing:
         return builder

@@ -1,7 +1,9 @@
 """What the engines rely on in every family: an embedding, blocks, and heads."""
 
+import torch
 from torch import Tensor, nn
 
+from accel.backends.deepspeed import whole_shape
 from accel.models.config import ModelConfig
 from accel.models.context import Context
 from accel.models.layers import Embedding, GatedMLP
@@ -61,5 +63,10 @@ class Transformer(nn.Module):
         return hidden
 
 
+def full_shape(parameter: nn.Parameter) -> torch.Size:
+    """Its shape, also in a model built under DeepSpeed's `zero.Init`, which empties it at once."""
+    return torch.Size(whole_shape(parameter) or parameter.shape)
+
+
 def _count(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
+    return sum(full_shape(parameter).numel() for parameter in module.parameters())

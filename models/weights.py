@@ -3,7 +3,7 @@
 import hashlib
 import math
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -63,14 +63,15 @@ def reopen(origin: str) -> Weights:
 
 def initial_weight(config: ModelConfig, name: str, shape: torch.Size) -> Tensor:
     """A function of the seed and the name, so that a rank can make its own part alone."""
-    value = torch.empty(shape, dtype=torch.float32, device="cpu")
+    # Not torch.empty or torch.randn, whose results DeepSpeed's zero.Init casts to half precision.
+    options: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
     if len(shape) == 1:
-        return value.fill_(0 if name.endswith("bias") else 1)
+        return torch.full(shape, 0 if name.endswith("bias") else 1, **options)
     digest = hashlib.sha256(f"{config.seed or 0} {name}".encode()).digest()
     generator = torch.Generator("cpu").manual_seed(int.from_bytes(digest[:8], "little"))
     if name == PROMPT:
-        return value.uniform_(-0.5, 0.5, generator=generator)
+        return torch.rand(shape, generator=generator, **options) - 0.5
     # With no norm after the sum, the residual stream would grow with each layer that adds to it.
     accumulates = config.family != "bert" and name.endswith(("attention.out.weight", "mlp.down.weight"))
     deviation = _DEVIATION / math.sqrt(2 * config.layers) if accumulates else _DEVIATION
-    return value.normal_(0, deviation, generator=generator)
+    return torch.normal(0, deviation, shape, generator=generator, **options)

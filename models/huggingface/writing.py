@@ -73,11 +73,11 @@ def _tokenizer_files(config: ModelConfig, tokenizer: str | os.PathLike[str] | No
 def _weights_of(model: Transformer | ModelBuilder) -> Callable[[str], Tensor]:
     if isinstance(model, ModelBuilder):
         return model.weight
-    expected = ModelBuilder(model.config).parameters
+    expected = ModelBuilder(model.config).shapes
 
     def weight(name: str) -> Tensor:
         parameter = model.get_parameter(name)
-        if parameter.is_meta or parameter.shape != expected[name].shape or hasattr(parameter, "placements"):
+        if parameter.is_meta or parameter.shape != expected[name] or hasattr(parameter, "placements"):
             raise ModelError(f"This process does not hold the whole of {name}. Export from a checkpoint.")
         return parameter.detach().cpu().float()
 
@@ -86,7 +86,7 @@ def _weights_of(model: Transformer | ModelBuilder) -> Callable[[str], Tensor]:
 
 def _their_tensors(config: ModelConfig, weight: Callable[[str], Tensor]) -> Iterator[tuple[str, Tensor]]:
     their_names = names.tensor_names(WRITTEN_AS[config.family], config)
-    for name in ModelBuilder(config).parameters:
+    for name in ModelBuilder(config).shapes:
         if name == "head.bias":
             yield names.BERT_HEAD_BIAS, weight(name)
         if name != "head.bias" or not config.tied:

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 import accel
+from accel.backends import deepspeed
 from accel.checkpoint import Checkpoint
 from accel.errors import ModelError
-from accel.models import export
+from accel.models import build_model, export
 from accel.models.builder import ModelBuilder, builder_from_checkpoint, model_builder
 from accel.models.config import make_config
 from accel.plan.settings import Settings
@@ -63,6 +64,22 @@ def test_every_family_and_task_gives_the_single_curve(single_curves, engine):
     ):
         assert expected[-1] != pytest.approx(expected[0], rel=3e-4), case
         assert actual == pytest.approx(expected, rel=1e-4), case
+
+
+def built_under_zero_init():
+    with deepspeed.load("cpu").zero.Init(dtype=torch.bfloat16):
+        model = tiny_fresh()
+    return model.state_dict(), model.architecture
+
+
+def tiny_fresh():
+    return build_model("gpt2", **sizes("gpt2", soft_prompt=2))
+
+
+def test_a_model_built_under_zero_init_has_the_same_weights():
+    ((weights, architecture),), expected = run_ranks(built_under_zero_init, 1), tiny_fresh()
+    torch.testing.assert_close(weights, expected.state_dict(), rtol=0, atol=0)
+    assert architecture == expected.architecture
 
 
 def saved_and_rebuilt(builder, path, frozen):
