@@ -1,9 +1,23 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 
+from accel.testing import processes
+
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+# Dozens of launches use DeepSpeed, which takes seconds to import. It picks its device type at import.
+if not any(map(shutil.which, ("nvidia-smi", "npu-smi"))):
+    processes._PRELOADED.append("deepspeed")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_data_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ACCEL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 def unavailable(reason):

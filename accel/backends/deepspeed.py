@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+import warnings
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -70,6 +71,8 @@ def load(device_type: str) -> ModuleType:
         )
     # Its shared-memory collective serves inference only, and takes over a minute to compile.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # It calls collectives by names that torch has deprecated, which would print at every layer.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     return deepspeed
 
 

@@ -1,6 +1,8 @@
 """Data parallelism through torch's DistributedDataParallel."""
 
+import inspect
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,6 +13,10 @@ from accel.engines import all_reduce
 from accel.engines.pieces import Piece
 from accel.engines.single import SingleEngine
 from accel.engines.updater import StepReport
+
+# The wrapper runs between the passes, when buffers must not change. torch 2.13 renamed the option.
+_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+_NO_BUFFER_SYNC: dict[str, Any] = {"forward_sync_buffers" if _RENAMED else "broadcast_buffers": False}
 
 
 class LossCarrier(nn.Module):
@@ -35,11 +41,11 @@ class DdpEngine(SingleEngine):
         if not settings.delay_allreduce:
             self._reducer = DistributedDataParallel(
                 LossCarrier(self.model),
-                broadcast_buffers=False,
                 init_sync=False,
                 bucket_cap_mb=settings.bucket_mb,  # type: ignore[arg-type]
                 find_unused_parameters=self._may_skip_parameters,
                 gradient_as_bucket_view=True,
+                **_NO_BUFFER_SYNC,
             )
         return pieces
 

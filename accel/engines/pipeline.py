@@ -4,8 +4,10 @@ Every stage runs the user's own loss function on the same rows, so each derives 
 What lies before the stage passes the received states through, and the call ends after its last block.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +17,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from accel.engines import world
+from accel.engines.batches import rank_share
 from accel.engines.micro_batches import MicroBatch
 from accel.errors import ModelError
+from accel.plan.layout import PIPELINE_ROUND
 
 Forward = Callable[[MicroBatch], Any]
+Finish = Callable[[MicroBatch, Any], Tensor]
 
 
 class _Boundary(BaseException):
@@ -69,37 +74,37 @@ class Pipeline:
             model.embedding.forward = self._take_received
         model.embedding.register_forward_pre_hook(self._refuse_direct_call)
 
-    def run(
-        self, parts: list[MicroBatch], forward: Forward, finish: Callable[[MicroBatch, Any], Tensor]
-    ) -> None:
+    def run(self, parts: list[MicroBatch], forward: Forward, finish: Finish) -> None:
         """All passes of a step; forward only where gradients are off.
 
         On the last stage, `finish` gets each result of `forward` and returns what to differentiate.
         """
         self._running = True
         try:
-            shapes, dtype = self._hidden_shapes(parts, forward)
-            training = torch.is_grad_enabled()
-            capacity, schedule = self._schedule(training, len(parts), max(s.numel() for s in shapes), dtype)
-
-            def stage(part: MicroBatch, shape: torch.Size, received: Tensor) -> Tensor:
-                self._received = None if self.first else received[: shape.numel()].view(shape)
-                if self.last:
-                    return finish(part, forward(part)).reshape(1)
-                hidden = _until_boundary(forward, part, self._last_block).to(dtype)
-                sent = F.pad(hidden.flatten(), (0, capacity - hidden.numel()))
-                return sent if sent.requires_grad or not training else sent.requires_grad_()
-
-            self._work.queue = deque(
-                lambda received, p=part, s=shape: stage(p, s, received)  # type: ignore[misc]
-                for part, shape in zip(parts, shapes, strict=True)
-            )
-            # The schedule wants an input and a target to cut up; the real rows are in the queue.
-            ticks = torch.zeros(len(parts), device=self._device)
-            step = schedule.step if training else schedule.eval
-            step(*([ticks] if self.first else []), target=ticks if self.last else None, return_outputs=False)
+            rounds = -(-len(parts) // (PIPELINE_ROUND * self._mesh.size()))
+            for number in range(rounds):
+                self._run_round(parts[slice(*rank_share(len(parts), rounds, number))], forward, finish)
         finally:
             self._running, self._received = False, None
+
+    def _run_round(self, parts: list[MicroBatch], forward: Forward, finish: Finish) -> None:
+        shapes, dtype = self._hidden_shapes(parts, forward)
+        training = torch.is_grad_enabled()
+        capacity, schedule = self._schedule(training, len(parts), max(map(math.prod, shapes)), dtype)
+
+        def stage(part: MicroBatch, shape: torch.Size, received: Tensor) -> Tensor:
+            self._received = None if self.first else received[: shape.numel()].view(shape)
+            if self.last:
+                return finish(part, forward(part)).reshape(1)
+            hidden = _until_boundary(forward, part, self._last_block).to(dtype)
+            sent = F.pad(hidden.flatten(), (0, capacity - hidden.numel()))
+            return sent if sent.requires_grad or not training else sent.requires_grad_()
+
+        self._work.queue = deque(partial(stage, *pair) for pair in zip(parts, shapes, strict=True))
+        # The schedule wants an input and a target to cut up; the real rows are in the queue.
+        ticks = torch.zeros(len(parts), device=self._device)
+        step = schedule.step if training else schedule.eval
+        step(*([ticks] if self.first else []), target=ticks if self.last else None, return_outputs=False)
 
     def _hidden_shapes(
         self, parts: list[MicroBatch], forward: Forward

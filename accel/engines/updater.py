@@ -41,11 +41,13 @@ class Updater:
 
         settings = plan.settings
         self.scaler = LossScaler(hw, settings) if compute_format(settings.precision) == "fp16" else None
+        # bf16 needs no loss scale, but a step that overflowed all the same must not reach the weights.
+        self._checks_finite = settings.precision == "bf16"
         self.optimizer = build_optimizer(self._groups(settings.weight_decay), settings, hw)
         if sharded and isinstance(self.optimizer, MomentOptimizer):
             self.optimizer.sum_over_shards = self._sum_over_shards
         # A factory's own rates stand, under our schedule, unless a rate was asked for.
-        own_rates = callable(settings.optimizer) and "lr" not in plan.given
+        own_rates = callable(settings.optimizer) and not plan.rate_was_given
         self._rate_factors = [
             float(group["lr"]) / settings.lr if own_rates else 1.0 for group in self.optimizer.param_groups
         ]
@@ -68,13 +70,15 @@ class Updater:
         live = [piece for piece in self.pieces if piece.master.grad is not None]
         clip = self._plan.settings.clip
         norm = None
-        if clip or self.scaler or self.always_measure_norm:
+        if clip or self.scaler or self._checks_finite or self.always_measure_norm:
             squared = self._squared_norm(live)
             if self.scaler:
                 divisor *= self.scaler.scale
                 # Hardware that saturates leaves no inf to spread, so the ranks compare notes.
                 if world.any_rank(self.scaler.overflowed(squared)):
                     return self._finish(torch.full_like(squared, torch.inf), skipped=True)
+            elif self._checks_finite and not squared.isfinite():
+                return self._finish(squared, skipped=True)
             norm = squared.sqrt() / divisor
         if clip and norm is not None:
             self._divide(live, ((norm + 1e-6) / clip).clamp(min=1) * divisor)
@@ -116,9 +120,7 @@ class Updater:
         return world.sum_over_ranks(squared) if self._sharded else squared
 
     def _divide(self, live: list[Piece], divisor: Tensor) -> None:
-        if self._plan.settings.optimizer_kernel == "torch-fused" and not callable(
-            self._plan.settings.optimizer
-        ):
+        if self._plan.settings.optimizer_kernel == "torch-fused":
             # The fused kernel divides as it reads, which saves a pass over the gradients.
             vars(self.optimizer)["grad_scale"] = divisor
         elif live:

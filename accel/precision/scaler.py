@@ -41,7 +41,10 @@ class LossScaler:
         self._good_steps = good_steps
         self._overflows = overflows
         self._backend = self._hw.grad_scaler(init_scale=self.scale)
-        # A scaler starts at its first use, and a pipeline's early stages never scale a loss.
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        # Scaling starts a scaler and clears its overflow flag, and a pipeline's early stages scale no loss.
         self._backend.scale(self._probe.value)
 
     def scale_loss(self, loss: Tensor) -> Tensor:
@@ -67,6 +70,7 @@ class LossScaler:
                 self._good_steps = self._overflows = 0
                 self.scale = min(self.scale * 2, _LARGEST_SCALE)
         self._backend.update(float(self.scale))
+        self._begin_step()
 
     def state(self) -> dict[str, Any]:
         return {"scale": self.scale, "good_steps": self._good_steps, "overflows": self._overflows}

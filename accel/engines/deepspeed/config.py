@@ -24,7 +24,7 @@ def engine_config(plan: Plan, shape: ModelShape, capabilities: Capabilities) -> 
     zero |= {"stage": stage, "sub_group_size": 2**62}
     if stage < 2:
         zero["overlap_comm"] = False
-    if stage in (1, 2):
+    if stage in (1, 2) and settings.offload == "none":
         zero["compute_grad_norm"] = False
     for key, wanted in (("offload_optimizer", "optimizer"), ("offload_param", "parameters")):
         given: Any = zero.pop(key, None) or {}

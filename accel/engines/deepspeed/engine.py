@@ -1,6 +1,7 @@
 """DeepSpeed reduces and partitions the gradients, then calls our update on this rank's pieces."""
 
 import logging
+import math
 import os
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from accel.checkpoint.region import Region, even_share
 from accel.engines.deepspeed.config import engine_config
 from accel.engines.deepspeed.partitions import OptimizerPartitions, ParameterPartitions, Partitions
 from accel.engines.pieces import Piece
+from accel.engines.savers import find_blocks
 from accel.engines.scope import cast_norm_inputs
 from accel.engines.single import SingleEngine
 from accel.engines.updater import StepReport
@@ -75,6 +77,9 @@ class DeepSpeedEngine(SingleEngine):
         if half:
             cast_norm_inputs(self.model)
         exact = self._build_partitioned(half) if stage == 3 else self._build_whole(half)
+        if stage == 3 and (blocks := find_blocks(self.model)):
+            # A block is gathered as one: fewer collectives, and its recomputation releases nothing midway.
+            self._library.utils.set_z3_leaf_modules(self.model, list(dict.fromkeys(map(type, blocks))))
         source.move_buffers(self.hw.device)
         self._initialize(self.model)
         kind = ParameterPartitions if stage == 3 else OptimizerPartitions
@@ -108,15 +113,17 @@ class DeepSpeedEngine(SingleEngine):
     def _build_partitioned(self, half: torch.dtype | None) -> dict[str, Tensor]:
         """Pass the parameters through `zero.Init` one by one. Returns this rank's fp32 share of half ones."""
         source, exact = self._source, {}
-        waiting = [name for name in source.shapes if deepspeed.whole_shape(source[name]) is None]
-        # The config names the remote device.
-        with self._library.zero.Init(config_dict_or_path=self._config, dtype=half or torch.float32):
-            for name in waiting:
-                source.materialize([name], self.hw.device)
-                if half and source[name].requires_grad:
-                    share = Region(*even_share(source[name].numel(), self.world_size, self.rank))
-                    exact[name] = share.cut(source[name].detach()).to("cpu", copy=True)
-                _Holder(source[name])
+        for name, shape in source.shapes.items():
+            if deepspeed.whole_shape(source[name]) is not None:
+                continue
+            source.materialize([name], self.hw.device)
+            if half and source[name].is_floating_point():
+                share = Region(*even_share(math.prod(shape), self.world_size, self.rank))
+                exact[name] = share.cut(source[name].detach()).to("cpu", copy=True)
+                source.assign(name, source[name].detach().to(half))
+            # Not as a context, which would change the dtype and device of whatever the builder makes.
+            # The config names the remote device.
+            self._library.zero.Init(nn.ParameterList([source[name]]), config_dict_or_path=self._config)
         return exact
 
     def _backward(self, loss: Tensor, last: bool) -> None:
@@ -155,11 +162,3 @@ class DeepSpeedEngine(SingleEngine):
             super()._publish()
         else:
             self._partitions.publish()
-
-
-class _Holder(nn.Module):
-    """`zero.Init` partitions a module's parameters as its constructor returns."""
-
-    def __init__(self, parameter: nn.Parameter) -> None:
-        super().__init__()
-        self.parameter = parameter

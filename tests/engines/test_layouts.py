@@ -1,0 +1,159 @@
+"""accel's own models under pipeline, tensor and sharded data parallelism, against one process."""
+
+from functools import cache
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import accel
+from accel.testing import run_ranks
+from tests.engines import layouts
+from tests.engines.launching import on_each_rank
+from tests.engines.reference import batch_at, train
+
+STEPS = 6
+FAMILIES = ["gpt2", "neox", "internlm", "bert"]
+LAYOUTS = {
+    "pipeline": {"pipeline": 2},
+    "tensor": {"tensor_parallel": 2},
+    "both": {"pipeline": 2, "tensor_parallel": 2},
+    "three-stages": {"pipeline": 3},
+    "ddp": {"engine": "ddp"},
+    "fsdp": {"engine": "fsdp"},
+    "zero3": {"zero": 3},
+}
+# Settings of the model, and of the engine.
+VARIANTS = {
+    "plain": ({}, {}),
+    "soft-prompt": ({"soft_prompt": 3}, {}),
+    "savers": ({}, {"checkpoint_activations": True, "tile_linear": 2}),
+    "lamb": ({}, {"optimizer": "lamb"}),
+    "lamb-zero1": ({}, {"optimizer": "lamb", "zero": 1}),
+    "fp16-master": ({}, {"precision": "fp16-master", "initial_loss_scale": 64}),
+    "bf16": ({}, {"precision": "bf16"}),
+}
+TASKS = [(family, task) for family in FAMILIES[:3] for task in ("lm", "classify", "regress")] + [
+    ("bert", task) for task in ("mlm", "pretrain", "multitask", "classify", "regress")
+]
+
+
+def every_family(*names):
+    return [(family, None, layout, "plain") for layout in names for family in FAMILIES]
+
+
+CASES = {
+    2: [
+        *every_family("pipeline", "tensor"),
+        *((family, task, layout, "plain") for family, task in TASKS for layout in ("ddp", "fsdp", "zero3")),
+        *(
+            (family, task, layout, variant)
+            for layout in ("pipeline", "tensor")
+            for family, task, variant in [
+                ("gpt2", None, "soft-prompt"),
+                ("internlm", None, "savers"),
+                ("gpt2", None, "lamb"),
+                ("gpt2", None, "fp16-master"),
+                ("bert", None, "bf16"),
+                ("neox", "classify", "plain"),
+                ("bert", "multitask", "plain"),
+            ]
+        ),
+        ("gpt2", None, "fsdp", "soft-prompt"),
+        ("bert", "classify", "zero3", "soft-prompt"),
+    ],
+    3: [("gpt2", None, "three-stages", "plain")],
+    4: [
+        *every_family("pipeline", "tensor"),
+        *(("gpt2", None, name, "lamb-zero1") for name in ("pipeline", "tensor")),
+    ],
+    8: every_family("both"),
+}
+
+
+def run(family, task, layout, variant):
+    model, settings = VARIANTS[variant]
+    if layout is None:
+        settings = {name: value for name, value in settings.items() if name != "zero"}
+    engine = layouts.prepare(family, task, model, micro_batch=2, **settings, **LAYOUTS.get(layout, {}))
+    layouts.run_to(engine, STEPS // 2, task)
+    means, count = layouts.evaluate(engine, task)
+    return *layouts.run_to(engine, STEPS, task), means, count
+
+
+on_one_process = cache(run)
+
+
+@pytest.mark.parametrize(
+    ("world_size", "case"),
+    [(size, case) for size, cases in CASES.items() for case in cases],
+    ids=lambda value: "-".join(filter(None, value)) if isinstance(value, tuple) else None,
+)
+def test_layout_follows_one_process(world_size, case):
+    family, task, _, variant = case
+    losses, norms, means, count = on_one_process(family, task, None, variant)
+    tolerance = 0.02 if "16" in variant else 1e-4
+    for got in on_each_rank(run, world_size, CASES[world_size], case):
+        assert got[0] == pytest.approx(losses, rel=tolerance)
+        assert got[1] == pytest.approx(norms, rel=10 * tolerance)
+        assert got[2:] == (pytest.approx(means, rel=tolerance), count)
+
+
+def loss_from_logits(model, batch):
+    logits = model(batch["input_ids"], batch["attention_mask"])
+    return F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten())
+
+
+def own_loss(layout):
+    engine = layouts.prepare("gpt2", **LAYOUTS.get(layout, {}))
+    losses, _ = train(engine, 3, loss_from_logits)
+    held = {
+        name: tuple(getattr(parameter, "_local_tensor", parameter).shape)
+        for name, parameter in engine.model.named_parameters(remove_duplicate=False)
+        if not parameter.is_meta
+    }
+    return losses, held, engine.state_dict()
+
+
+def launch_own_loss(layout):
+    results = on_each_rank(own_loss, 2, [("pipeline",), ("tensor",)], (layout,))
+    losses, _, weights = own_loss(None)
+    assert results[0][0] == pytest.approx(losses, rel=1e-4)
+    torch.testing.assert_close(results[1][2]["head.weight"], weights["head.weight"], atol=1e-4, rtol=0)
+    return [held for _, held, _ in results]
+
+
+def test_a_stage_holds_only_its_own_blocks():
+    first, last = launch_own_loss("pipeline")
+    assert first.keys() & last.keys() == {"embedding.tokens.weight", "head.weight"}
+    assert "blocks.0.mlp.up.weight" in first and "blocks.2.mlp.up.weight" in last
+
+
+def test_tensor_ranks_split_a_vocabulary_that_two_does_not_divide():
+    first, second = launch_own_loss("tensor")
+    assert (first["head.weight"], second["head.weight"]) == ((19, 32), (18, 32))
+    assert first["blocks.0.mlp.down.weight"] == (32, 64)
+
+
+def many_micro_batches(**settings):
+    engine = layouts.prepare("gpt2", micro_batch=1, **settings)
+    return train(engine, 2, layouts.loss_fn, batch_at=lambda step: batch_at(step, rows=20))[0]
+
+
+def in_two_rounds():
+    return many_micro_batches(pipeline=2)
+
+
+def test_a_long_pipeline_step_runs_in_rounds():
+    assert run_ranks(in_two_rounds, 2)[0] == pytest.approx(many_micro_batches(), rel=1e-4)
+
+
+def call_a_stage():
+    engine = layouts.prepare("gpt2", pipeline=2)
+    with pytest.raises(accel.AccelError) as refusal:
+        engine.model(batch_at(0)["input_ids"])
+    return str(refusal.value)
+
+
+def test_calling_one_stage_by_itself_is_refused():
+    assert all("train_step" in message for message in run_ranks(call_a_stage, 2))
