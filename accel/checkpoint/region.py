@@ -9,7 +9,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Region:
-    """Take these columns of a matrix (all, if None), flatten, and keep the elements from `start` to `stop`."""
+    """Take these columns of a matrix (all, if None), flatten, and keep elements `start` to `stop`."""
 
     start: int
     stop: int

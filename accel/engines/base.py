@@ -114,7 +114,7 @@ class Engine(ABC):
         return metrics.weighted_means(results), total
 
     def backward(self, loss: Tensor, count: float | None = None) -> None:
-        """Add one micro-batch's gradients. Give `count` on all ranks, or none, to weight them by their items."""
+        """Add one micro-batch's gradients. With `count`, given on all ranks, its items are its weight."""
         accumulation = self.plan.settings.accumulation or 1
         self._pending_passes += 1
         self._pending_items += float(count or 0)
@@ -133,7 +133,7 @@ class Engine(ABC):
             self._step(items or 1.0)
 
     def loader(self, dataset: Any, batch: int | None = None, shuffle: bool = True, **options: Any) -> Loader:
-        """This rank's rows of each global batch. Checkpoints keep its position. `options` are DataLoader's."""
+        """This rank's rows of each global batch. Checkpoints keep its place. `options` are DataLoader's."""
         batch = batch or self.plan.settings.batch
         if not batch:
             raise SettingsError("The loader needs the global batch. Pass batch=N to it or to accel.prepare.")
@@ -158,7 +158,7 @@ class Engine(ABC):
     def save(
         self, path: str | os.PathLike[str], extra: Mapping[str, Any] | None = None, frozen: bool = True
     ) -> None:
-        """Write a checkpoint that any engine can load. `extra` is JSON; `frozen=False` omits frozen weights."""
+        """Write a checkpoint for any engine. `extra` is JSON; `frozen=False` omits frozen weights."""
         progress = {"step": self.steps, "positions": self._positions, "extra": dict(extra or {})}
         saving.save(path, self._source, self._pieces, self._updater, self.plan.settings, progress, frozen)
 

@@ -11,7 +11,7 @@ from accel.errors import DataError
 
 
 def _map_columns(batch: Any, change: Callable[[Any], Any]) -> Any:
-    """Apply `change` to everything that has rows: tensors, arrays, and lists of plain values such as texts."""
+    """Apply `change` to everything that has rows: tensors, arrays, and lists of texts or numbers."""
     if isinstance(batch, (Tensor, numpy.ndarray)):
         return change(batch) if batch.ndim else batch
     if isinstance(batch, Mapping):
@@ -32,7 +32,8 @@ def count_rows(batch: Any) -> int:
             f"has tensors of {sorted(sizes)} rows" if sizes else f"is a {type(batch).__name__} with no rows"
         )
         raise DataError(
-            f"A batch is a tensor, or a dict or tuple of tensors with the same number of rows; this one {found}."
+            f"A batch is a tensor, or a dict or tuple of tensors with the same number of rows; "
+            f"this one {found}."
         )
     return sizes.pop()
 

@@ -11,7 +11,7 @@ def local_tensor(tensor: Tensor) -> Tensor:
 
 
 def local_region(tensor: Tensor) -> Region:
-    """Where the local part lies, for a plain tensor or one sharded by rows or columns over a line of ranks."""
+    """Where the local part lies, for a plain tensor or one sharded by rows or columns."""
     if not is_sharded(tensor):
         return Region(0, tensor.numel())
     assert isinstance(tensor, DTensor)

@@ -51,8 +51,8 @@ def _write_slot(piece: Piece, slot: str, value: Any, parts: PartWriter) -> dict[
         parts.add(key, value.shape, Region(0, value.numel()), value)
         return {"kind": "tensor"}
     raise CheckpointError(
-        f"The optimizer's {slot!r} for {piece.name} cannot be saved: it is neither a number nor a tensor that "
-        "follows the parameter's shards. Use --engine ddp, or an optimizer with elementwise state."
+        f"The optimizer's {slot!r} for {piece.name} cannot be saved: it is neither a number nor a tensor "
+        "that follows the parameter's shards. Use --engine ddp, or an optimizer with elementwise state."
     )
 
 
@@ -77,14 +77,15 @@ def check(checkpoint: Checkpoint, updater: Updater, settings: Settings) -> None:
     saved = checkpoint.contents["optimizer"]
     if saved["rule"] != _rule(updater, settings):
         raise CheckpointError(
-            f"The checkpoint {checkpoint.path} holds the state of the optimizer {saved['rule']}, and this run uses "
-            f"{_rule(updater, settings)}. Use the same optimizer, or start a new run from its weights."
+            f"The checkpoint {checkpoint.path} holds the state of the optimizer {saved['rule']}, and "
+            f"this run uses {_rule(updater, settings)}. Use the same one, or start anew from its weights."
         )
     for piece in updater.pieces:
         for slot, entry in saved["slots"].get(piece.name, {}).items():
             if entry["kind"] == "tensor" and not _is_whole(piece):
                 raise CheckpointError(
-                    f"The optimizer's {slot!r} in {checkpoint.path} cannot be sharded. Resume with --engine ddp."
+                    f"The optimizer's {slot!r} in {checkpoint.path} cannot be sharded. "
+                    "Resume with --engine ddp."
                 )
 
 

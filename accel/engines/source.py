@@ -37,8 +37,8 @@ class Source:
         for alias, parameter in self.model.named_parameters(remove_duplicate=False):
             if nn.parameter.is_lazy(parameter) or (parameter.is_meta and self._builder is None):
                 raise ModelError(
-                    f"The parameter {alias} has no values yet. Pass a function that builds the model with real "
-                    "weights (lazy modules called once); sharded engines still never hold them all."
+                    f"The parameter {alias} has no values yet. Pass a function that builds the model with "
+                    "real weights (lazy modules called once); sharded engines still never hold them all."
                 )
             name = first_names.setdefault(id(parameter), alias)
             self.aliases.setdefault(name, []).append(alias)

@@ -11,8 +11,8 @@ from accel.optim.norms import squared_norms
 class BertAdam(MomentOptimizer):
     """No bias correction, decoupled decay, and each tensor's gradient clipped on its own.
 
-    With `t_total`, the rate rises from 0 over the first `warmup` share of the steps and is lr × (1 − progress)
-    afterwards, stopping at 0.
+    With `t_total`, the rate rises from 0 over the first `warmup` share of the steps and is
+    lr × (1 − progress) afterwards, stopping at 0.
     """
 
     def __init__(

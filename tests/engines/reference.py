@@ -18,7 +18,7 @@ class Block(nn.Module):
 
 
 class Net(nn.Module):
-    """Has what trips engines up: a tied matrix, a frozen layer, an unused one, and sizes that nothing divides."""
+    """What trips engines up: a tied matrix, a frozen layer, an unused one, and odd sizes."""
 
     def __init__(self):
         super().__init__()

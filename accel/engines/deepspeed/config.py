@@ -1,4 +1,4 @@
-"""The config that DeepSpeed runs under. It shards and communicates; scaling, clipping and the maths are ours."""
+"""DeepSpeed's config. It shards and communicates; scaling, clipping and the maths are ours."""
 
 from copy import deepcopy
 from typing import Any
