@@ -12,6 +12,7 @@ from accel.models.builder import ModelBuilder, builder_from_checkpoint, model_bu
 from accel.models.config import make_config
 from accel.plan.settings import Settings
 from accel.testing import run_ranks
+from tests.engines import reference
 from tests.models.tiny import FAMILY_TASKS, VOCAB, batch_for, sizes, tiny
 
 SAVERS = {"checkpoint_activations": True, "offload_activations": True, "tile_linear": 2}
@@ -64,6 +65,33 @@ def test_every_family_and_task_gives_the_single_curve(single_curves, engine):
     ):
         assert expected[-1] != pytest.approx(expected[0], rel=3e-4), case
         assert actual == pytest.approx(expected, rel=1e-4), case
+
+
+def foreign_curves(settings):
+    """Of a plain model with frozen and unused layers, and of a Transformers model with a frozen embedding."""
+    import transformers
+
+    def llama():
+        shape = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=reference.VOCAB, **shape))
+        model.model.embed_tokens.requires_grad_(False)
+        model.model.layers[0].mlp.requires_grad_(False)
+        return model
+
+    def llama_loss(model, batch):
+        return reference.token_loss(lambda ids: model(ids).logits, batch)
+
+    return [
+        reference.train(accel.prepare(reference.seeded(build), **reference.RECIPE, **each), 3, loss_fn)[0]
+        for each in settings
+        for build, loss_fn in ((reference.Net, reference.token_loss), (llama, llama_loss))
+    ]
+
+
+def test_savers_keep_the_curve_of_a_users_model_on_every_engine():
+    expected = foreign_curves([{"backend": "cpu"}]) * len(ENGINES)
+    actual = run_ranks(foreign_curves, 2, [engine | SAVERS for engine in ENGINES.values()])[0]
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
 
 
 def built_under_zero_init():
