@@ -11,7 +11,6 @@ _SHARDED = (
     "optimizer state and gradients",
     "optimizer state, gradients and weights",
 )
-_BUCKETS = ("bucket_mb", "message_size", "delay_allreduce", "find_unused_parameters")
 
 
 def choose_engine(draft: Draft) -> None:
@@ -178,10 +177,15 @@ def _fit_sharding_to_engine(draft: Draft) -> None:
 
 def choose_buckets(draft: Draft) -> None:
     settings = draft.settings
-    if settings.engine not in ("ddp", "apex-ddp"):
-        return draft.no_effect(f"the engine is {settings.engine}, not ddp", *_BUCKETS)
-    if draft.model_ranks > 1:
-        return draft.no_effect("a split model reduces once, after the last micro-batch", *_BUCKETS)
+    engine = settings.engine
+    if engine == "single" or (draft.shape and draft.shape.architecture):
+        why = "one process reduces nothing" if engine == "single" else "accel's models use every parameter"
+        draft.no_effect(why, "find_unused_parameters")
+    if engine not in ("ddp", "apex-ddp") or draft.model_ranks > 1:
+        why = "a split model always does so" if draft.model_ranks > 1 else f"the engine is {engine}, not ddp"
+        draft.no_effect(why, "delay_allreduce")
+    if engine in ("single", "fsdp") or (engine == "deepspeed" and not settings.zero):
+        return draft.no_effect(f"{engine} takes no bucket size here", "bucket_mb", "message_size")
     if settings.message_size and draft.request.asked("bucket_mb"):
         raise SettingsError(
             f"{draft.wish('bucket_mb')} and {draft.wish('message_size')} both size the buckets. Keep one."
@@ -193,5 +197,5 @@ def choose_buckets(draft: Draft) -> None:
     elif settings.engine == "apex-ddp":
         elements = max(1, int(settings.bucket_mb * 2**20 / 4))
         draft.choose("message_size", elements, f"{settings.bucket_mb:g} MiB of fp32 gradients")
-    if settings.delay_allreduce:
+    if settings.delay_allreduce and engine == "apex-ddp":
         draft.no_effect("the reduction is delayed, and not in buckets", "bucket_mb", "message_size")

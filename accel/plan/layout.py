@@ -6,6 +6,10 @@ from accel.plan.shape import Architecture
 # A longer drawing shows its first and last rows.
 _DRAWN_ROWS = 8
 
+# Micro-batches per stage in one round of the pipeline's schedule. torch keeps a receive buffer for each
+# micro-batch of a round, so a longer round costs memory, and a shorter one leaves stages idle.
+PIPELINE_ROUND = 8
+
 
 def stage_blocks(architecture: Architecture, stages: int) -> list[range]:
     """The blocks of each stage. The head's work counts towards the last, and every stage has a block."""

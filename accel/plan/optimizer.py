@@ -32,6 +32,8 @@ def choose_optimizer(draft: Draft) -> None:
     if callable(rule):
         pieces = ", given this rank's flat or partial pieces: it must treat each element alone"
         draft.choose("optimizer_kernel", "factory", "your own optimizer" + pieces * _is_sharded(draft))
+        if not draft.request.asked("lr"):
+            draft.reasons["lr"] = "not used: the rates that your factory sets stand, under the schedule"
         return draft.no_effect(
             "your factory makes the optimizer", "optimizer_kernel", "betas", "eps", "bias_correction"
         )

@@ -37,6 +37,8 @@ class Plan:
     memory: Memory | None = None
     # Set when the estimate does not fit: other settings, or the devices that are needed.
     way_to_fit: str | None = None
+    # If not, the rates that a user's own optimizer factory sets stand.
+    rate_was_given: bool = False
 
     @property
     def data_parallel(self) -> int:

@@ -61,6 +61,7 @@ def make_plan(request: Request, machine: Machine, shape: ModelShape | None = Non
         shape=shape,
         memory=memory,
         way_to_fit=advice,
+        rate_was_given=request.asked("lr"),
     )
 
 

@@ -8,6 +8,7 @@ from accel.plan.ds_config.section import AUTO
 from accel.plan.plan import Choice
 from accel.plan.shape import ModelShape
 
+_REDUCE_BUCKET = "zero_optimization.reduce_bucket_size"
 _ALLOCATED = ("reduce_bucket_size", "allgather_bucket_size")
 
 
@@ -34,6 +35,13 @@ def choose_passed_on(draft: Draft) -> dict[str, Choice]:
     for key, reason in idle.items():
         draft.idle.setdefault(reason, []).append(f"{key} in {config.name}")
     return chosen
+
+
+def reduce_bucket(draft: Draft) -> int | None:
+    """The elements in the config's gradient bucket, which DeepSpeed allocates whole."""
+    value = draft.request.deepspeed.passed_on.get(_REDUCE_BUCKET) if draft.request.deepspeed else None
+    automatic = _automatic("reduce_bucket_size", draft.shape) if value is AUTO else None
+    return automatic.value if automatic else value
 
 
 def nested(choices: dict[str, Choice]) -> dict[str, Any]:

@@ -17,50 +17,72 @@ class Activations:
     """Bytes on one rank, for one micro-batch of full rows."""
 
     # One hidden tensor, as it passes between blocks.
-    hidden: float
-    # Saved by one block, and by the head.
-    block: float
-    head: float
-    # Passing needs: of a block's backward pass, and of the loss.
-    block_backward: float
-    loss: float
+    hidden: float = 0
+    # Saved by one block, and by what follows the last.
+    block: float = 0
+    head: float = 0
+    # Needed for a moment: by a block's backward pass, and by the loss.
+    block_backward: float = 0
+    loss: float = 0
 
 
 def activations(
-    model: Architecture, settings: Settings, capabilities: Capabilities, rows: int, weight_bytes: int
+    model: Architecture, settings: Settings, capabilities: Capabilities, weight_size: int, frozen: bool
 ) -> Activations:
-    fused, split = capabilities.fused_kernels, settings.tensor_parallel
-    # Products are in the run's precision; under autocast the residual stream stays fp32.
-    product, residual = (4 if settings.precision == "fp32" else 2), weight_bytes
-    width, keys = model.hidden, model.hidden * model.kv_heads // model.heads
-    tokens = rows * model.seq_len
+    tokens = (settings.micro_batch or 1) * model.seq_len
+    # Products are in the run's precision. Under autocast the residual stream stays fp32, like the weights.
+    product, residual = (4 if settings.precision == "fp32" else 2), weight_size
+    # The host's kernels take fp32 only.
+    fused = capabilities.fused_kernels if product == 4 or not capabilities.host_memory else frozenset()
+    fused_norm = "rms_norm" in capabilities.fused_kernels and (residual == 4 or not capabilities.host_memory)
 
-    norm = residual * width + product * width
-    if model.gated_mlp and "rms_norm" not in fused:
-        norm += 4 * width
-    attention = product * (2 * width + 2 * keys) / split
+    if "transformer_block" in fused and model.family in ("gpt2", "bert"):
+        # A whole-block kernel keeps the same tensors whatever is trained.
+        frozen &= bool(model.dropout) or settings.tile_linear > 1 or settings.tensor_parallel > 1
+
+    # Bytes for each token. A linear layer keeps its input only to find its weight's gradient.
+    split, kept_input = settings.tensor_parallel, product * (not frozen)
+    width, keys, inner = model.hidden, model.hidden * model.kv_heads // model.heads, model.mlp / split
+    norm = residual * width
+    if model.gated_mlp and not fused_norm:
+        norm = (4 + residual * (not frozen)) * width
+    # NeoX's two norms read one tensor. Under autocast, each layer that reads a norm casts its own copy.
+    norms = norm * (1 if model.family == "neox" else 2)
+    inputs = kept_input * width * (3 if model.gated_mlp and residual != product else 2)
+    attention = (product * (width + 2 * keys) + kept_input * width) / split
     if model.family in ("neox", "internlm"):
-        attention += product * (width + keys) / split
-    mlp_tensors = (3 if "swiglu" in fused else 4) if model.gated_mlp else 2
-    block = 2 * norm + attention + mlp_tensors * product * model.mlp / split
-    if model.family == "neox":
-        block -= residual * width
+        # Rotated queries and keys. In the plain form their layout also costs a copy of the output.
+        attention += product * (width + keys + width * ("rotary" not in fused)) / split
+    mlp = (product * ((2 if "swiglu" in fused else 3) if model.gated_mlp else 1) + kept_input) * inner
+    backward = product * inner * ((2 if model.gated_mlp else 1) + frozen)
+    if settings.tile_linear > 1:
+        mlp, backward = 0, (mlp + backward) / settings.tile_linear + residual * width
+    dropout = 0.0
     if model.dropout:
-        block += 2 * width * (product if capabilities.host_memory else 1)
-        if capabilities.host_memory:
-            block += 3 * 4 * model.heads * model.seq_len / split
+        dropout = 2 * width * (product if capabilities.host_memory else 1)
+        # On the host, attention with dropout keeps its scores, their mask and the product.
+        dropout += 3 * 4 * model.heads * model.seq_len / split * capabilities.host_memory
 
-    predicted = tokens * (_MASKED_SHARE if model.family == "bert" else 1) * model.vocabulary_head
-    if split > 1:
-        loss = predicted * model.vocab / split * 3 * 4
-    else:
-        most = HOST_CHUNK if capabilities.host_memory else DEVICE_CHUNK
-        chunks = max(1, -(-predicted // max(1, most // model.vocab)))
-        loss = predicted / chunks * model.vocab * (product + 4 * (product < 4))
+    is_bert = model.family == "bert"
+    predicted = tokens * (_MASKED_SHARE if is_bert else 1) * model.vocabulary_head
     return Activations(
         hidden=tokens * residual * width,
-        block=tokens * block,
-        head=predicted * 3 * residual * width,
-        block_backward=tokens * product * (model.mlp / split * (2 if model.gated_mlp else 1) + width),
-        loss=loss,
+        block=tokens * (norms + inputs + attention + mlp + dropout),
+        head=predicted * (norm + 2 * residual * width + 2 * product * width * is_bert),
+        block_backward=tokens * (backward + residual * width),
+        loss=_loss(model, settings, capabilities, predicted, weight_size) if predicted else 0,
     )
+
+
+def _loss(
+    model: Architecture, settings: Settings, capabilities: Capabilities, rows: float, weight_size: int
+) -> float:
+    half, split = settings.precision != "fp32", settings.tensor_parallel
+    table = model.vocab * model.hidden / split
+    cast_weight = 2 * table * (half and weight_size == 4)
+    if split > 1:
+        # A split vocabulary has whole fp32 logits, and their backward pass holds four such tensors.
+        return 4 * 4 * rows * model.vocab / split + cast_weight
+    most = max(1, (HOST_CHUNK if capabilities.host_memory else DEVICE_CHUNK) // model.vocab)
+    chunk = rows / -(-rows // most) * model.vocab
+    return 2 * chunk + max(4 * chunk, 2 * table) + cast_weight if half else 4 * chunk

@@ -21,7 +21,7 @@ def way_to_fit(start: Draft, current: Settings, shape: ModelShape) -> str:
         return "No layout fits this machine. Use a smaller model, or see `accel plan --for 8xA100`."
     needed = _devices_needed(start, shape)
     if needed is None:
-        return "No number of these devices holds one layer and one row. Use a smaller model or --seq-len."
+        return f"No layout fits on up to {MAX_DEVICES:,} of these. Use larger devices, or a smaller model."
     larger = _on_devices(start, needed)
     found = cheapest(larger, shape, (), "")
     how = f", with {_flags(found[0].settings, Settings(zero=0))}" if found else ""

@@ -5,8 +5,9 @@ from typing import Any
 
 from accel.backends.reporting import format_bytes
 from accel.plan.fit.activations import Activations, activations
+from accel.plan.fit.share import Share, shares
+from accel.plan.fit.state import model_state
 from accel.plan.fit.traffic import traffic
-from accel.plan.layout import stage_blocks
 from accel.plan.machine import Machine
 from accel.plan.settings import Settings
 from accel.plan.shape import ModelShape
@@ -59,94 +60,83 @@ class Memory:
         return ["memory on the fullest device, estimated", *lines]
 
 
-@dataclass(frozen=True)
-class _Share:
-    """The part of the model on one stage's rank, in parameters, before any ZeRO sharding."""
-
-    parameters: float
-    blocks: int = 0
-    block: float = 0
-    # The token table or the head's matrix.
-    table: float = 0
-    first: bool = True
-    last: bool = True
-    # Micro-batches that wait for their backward pass at once.
-    in_flight: int = 1
-
-
-def estimate(settings: Settings, machine: Machine, shape: ModelShape) -> Memory:
+def estimate(settings: Settings, machine: Machine, shape: ModelShape, reduce_bucket: int | None) -> Memory:
     """For settings with no "auto" left. A model that is not accel's own has no activations here."""
-    return max(
-        (_on_rank(settings, machine, shape, share) for share in _shares(settings, shape)),
-        key=lambda m: m.peak,
+    sent = round(traffic(settings, machine, shape).between_devices)
+    stages = (
+        _on_rank(settings, machine, shape, share, reduce_bucket, sent) for share in shares(settings, shape)
     )
+    return max(stages, key=lambda memory: memory.peak)
 
 
-def _shares(settings: Settings, shape: ModelShape) -> list[_Share]:
-    model, split, stages = shape.architecture, settings.tensor_parallel, settings.pipeline
-    if model is None:
-        return [_Share(shape.parameters, table=shape.largest_tensor)]
-    table = model.vocab * model.hidden
-    shares, seen = [], set()
-    for stage, blocks in enumerate(stage_blocks(model, stages)):
-        first, last = stage == 0, stage == stages - 1
-        if (len(blocks), first, last) in seen:
-            continue  # An earlier stage of the same size has more in flight.
-        seen.add((len(blocks), first, last))
-        tables = first + (last and model.vocabulary_head and not (model.tied and first))
-        head_rest = model.head_parameters - table * (model.vocabulary_head and not model.tied)
-        rest = first * (model.embedding_parameters - table) + last * head_rest
-        parameters = (len(blocks) * model.block_parameters + tables * table) / split + rest
-        in_flight = stages - stage
-        shares.append(
-            _Share(
-                parameters, len(blocks), model.block_parameters / split, table / split, first, last, in_flight
-            )
-        )
-    return shares
+def _on_rank(
+    settings: Settings,
+    machine: Machine,
+    shape: ModelShape,
+    share: Share,
+    reduce_bucket: int | None,
+    sent: int,
+) -> Memory:
+    model, capabilities, passes = shape.architecture, machine.capabilities, settings.accumulation or 1
+    state = model_state(settings, machine, share, reduce_bucket)
+    size, trains = state.weight_size, shape.trainable > shape.parameters / 2
+    step = activations(model, settings, capabilities, size, frozen=not trains) if model else Activations()
 
+    # Autocast keeps a half copy of each weight that a block has used.
+    casts = 2 * share.block * (settings.precision != "fp32" and size == 4 and settings.tile_linear == 1)
+    block, recomputed = step.block + casts, settings.checkpoint_activations
+    waiting = share.depth * share.blocks
+    saved = waiting * (step.hidden if recomputed else step.block)
+    kept, host = saved + waiting * casts * (not recomputed), state.host
+    if settings.offload_activations and not capabilities.host_memory:
+        host, saved, kept, recomputed = host + kept, 0, 0, True
+    saved += share.last * step.head
 
-def _on_rank(settings: Settings, machine: Machine, shape: ModelShape, share: _Share) -> Memory:
-    ranks = machine.world_size // (settings.pipeline * settings.tensor_parallel)
-    zero, model = settings.zero or 0, shape.architecture
-    half = settings.precision != "fp32"
-    sharded_engine = settings.engine in ("fsdp", "deepspeed")
-    computed = 2 if half and (sharded_engine or settings.precision == "fp16-master") else 4
-    stored = 4 if settings.engine == "fsdp" else computed
-    trainable = share.parameters * shape.trainable / max(1, shape.parameters)
+    # Gradients of earlier micro-batches, which later ones add to.
+    earlier = state.gradients * (state.gradients_stay or passes > share.depth)
+    head_gradient = share.table * bool(model and model.vocabulary_head and share.last and trains)
+    # A tied head's gradient waits for the embedding's. An untied one becomes, or joins, its weight's own.
+    tied = bool(model and model.tied and share.first and share.last)
+    head_waits = size * head_gradient * (tied or not earlier)
+    embedding_gradients = size * share.table * (share.first and trains) * (tied + bool(earlier))
+    block_gradients = size * share.block * trains
+    # The largest matrix is about a third of a block.
+    backward = step.block_backward + block_gradients / 3 + state.in_backward
 
-    weights = stored * share.parameters / (ranks if zero == 3 else 1)
-    gradients = (stored if settings.engine == "deepspeed" else 4) * trainable / (ranks if zero >= 2 else 1)
-    optimizer = (8 + 4 * (stored < 4)) * trainable / (ranks if zero >= 1 else 1)
-    update = 4 * trainable / (ranks if zero else 1) * (settings.engine == "deepspeed")
-    host = 0.0
-    if not machine.capabilities.host_memory:
-        if settings.offload in ("optimizer", "all"):
-            host += optimizer + (update or gradients)
-            optimizer = update = 0
-            gradients *= zero < 2
-        if settings.offload in ("parameters", "all"):
-            host, weights = host + weights, 0
-
-    step = Activations(0, 0, 0, 0, 0)
-    if model:
-        step = activations(model, settings, machine.capabilities, settings.micro_batch or 1, computed)
-    per_block = step.hidden if settings.checkpoint_activations else step.block
-    saved = share.in_flight * share.blocks * per_block + share.last * step.head
-    if settings.offload_activations and not machine.capabilities.host_memory:
-        host, saved = host + saved, per_block
-    casts = 2 * share.parameters * (half and computed == 4)
-    gathered = computed * (2 * share.block + share.table) * 2 * (zero == 3)
-    passing = max(
-        share.last * (step.loss + 4 * share.table),
-        step.block_backward + step.block * settings.checkpoint_activations,
+    # The peak comes at one of five moments. These are without the weights and the optimizer state.
+    links = step.hidden * _pipeline_buffers(settings, share)
+    passing = links + state.in_passes + state.gathered
+    chunked_gradient = 4 * head_gradient * (settings.tensor_parallel == 1)
+    loss = share.last * (step.head + step.loss) + chunked_gradient
+    at_loss = passing + earlier + kept + max(loss, state.in_gathering)
+    at_last_block = passing + earlier + kept + block * recomputed + head_waits + backward
+    others_waiting = kept * (share.depth - 1) / share.depth
+    so_far = earlier or state.gradients - block_gradients
+    at_first_block = links + state.in_passes + so_far + others_waiting + block + backward
+    at_embedding = links + state.in_passes + state.gradients + max(embedding_gradients, state.in_reduction)
+    at_update = links + state.gradients + state.in_update
+    busiest = max(at_loss, at_last_block, at_first_block, at_embedding, at_update)
+    temporaries = max(
+        max(at_loss, at_last_block) - earlier - saved,
+        max(at_embedding, at_update, at_first_block - saved) - state.gradients,
     )
-    temporaries = casts + gathered + passing
-    peak = weights + gradients + optimizer + max(saved + temporaries, update)
     return Memory(
-        *map(round, (weights, gradients, optimizer, saved, max(temporaries, update), peak)),
+        weights=round(state.weights),
+        gradients=round(state.gradients),
+        optimizer=round(state.optimizer),
+        activations=round(saved),
+        temporaries=round(temporaries),
+        peak=round(state.weights + state.optimizer + busiest),
         capacity=machine.memory_per_rank,
         host=round(host * machine.local_size),
         host_capacity=machine.host_memory,
-        sent=round(traffic(settings, machine, shape).between_devices),
+        sent=sent,
+    )
+
+
+def _pipeline_buffers(settings: Settings, share: Share) -> int:
+    """Hidden tensors: one for every micro-batch from each neighbour, and those sent and not yet answered."""
+    neighbours = 2 - share.first - share.last
+    return neighbours * max(settings.accumulation or 1, settings.pipeline) + (share.depth + 1) * (
+        not share.last
     )

@@ -7,6 +7,7 @@ from accel.backends.reporting import format_bytes
 from accel.errors import SettingsError
 from accel.plan.batch import ceil_div, choose_batch
 from accel.plan.draft import Draft
+from accel.plan.ds_config.passed_on import reduce_bucket
 from accel.plan.engine import why_not
 from accel.plan.fit.estimate import Memory, estimate
 from accel.plan.fit.traffic import cost
@@ -22,7 +23,7 @@ def finish(start: Draft, shape: ModelShape, keep_micro_batch: bool) -> tuple[Dra
     draft = start.fork()
     choose_batch(draft)
     choose_optimizer(draft)
-    memory = estimate(draft.settings, draft.machine, shape)
+    memory = estimate(draft.settings, draft.machine, shape, reduce_bucket(draft))
     batch, micro = draft.settings.batch, draft.settings.micro_batch
     if keep_micro_batch or batch is None or micro is None or shape.architecture is None:
         return draft, memory
@@ -33,7 +34,7 @@ def finish(start: Draft, shape: ModelShape, keep_micro_batch: bool) -> tuple[Dra
         micro = ceil_div(rows, passes)
         draft.choose("micro_batch", micro, reason)
         draft.choose("accumulation", passes, f"{rows} rows on a rank, {micro} at a time")
-        memory = estimate(draft.settings, draft.machine, shape)
+        memory = estimate(draft.settings, draft.machine, shape, reduce_bucket(draft))
     return draft, memory
 
 
