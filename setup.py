@@ -30,6 +30,7 @@ setup(
         "tqdm",
     ],
     extras_require={
+        "benchmarks": ["accel-hal[deepspeed,transformers]", "accelerate", "timm"],
         "deepspeed": ["deepspeed>=0.20,<0.21", "ninja"],
         "npu": ["torch-npu"],
         "tensorboard": ["tensorboard"],
@@ -37,6 +38,7 @@ setup(
         "wandb": ["wandb>=0.32"],
         "dev": [
             "accel-hal[deepspeed,tensorboard,transformers,wandb]",
+            "accelerate",
             "hypothesis",
             "mypy",
             "pytest",

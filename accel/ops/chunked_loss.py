@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from accel.backends import accelerator_for
 from accel.errors import ModelError
@@ -67,8 +66,12 @@ class _ChunkedLoss(torch.autograd.Function):
         return total / count
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise ModelError(
+                "The chunked loss has no second derivative. For create_graph=True, take the model's logits "
+                "and compute the loss from them."
+            )
         # Handed over, so that autograd keeps them without a copy. A second backward pass recomputes.
         gradients, ctx.gradients = ctx.gradients, None
         if gradients is None:

@@ -187,6 +187,14 @@ def test_compiled_code_gives_the_same_loss_and_gradients():
     )
 
 
+def test_second_derivative_is_refused_not_dropped():
+    x = draw(40, 8)
+    with pytest.raises(accel.AccelError, match="ACCEL_CPU_KERNELS=0"):
+        torch.autograd.grad(pointwise.gelu(x).sum(), x, create_graph=True)
+    with pytest.raises(accel.AccelError, match="take the model's logits"):
+        torch.autograd.grad(ops.VocabularyHead(8, 3)(x, torch.arange(40) % 3), x, create_graph=True)
+
+
 def test_weight_released_before_the_backward_pass_is_an_error_not_a_crash():
     weight = draw(8, 8)
     y = products.linear(draw(40, 8), weight, None)

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from accel.backends.cpu.library import address, is_plain, run, takes
+from accel.backends.cpu.library import address, first_order, is_plain, run, takes
 from accel.backends.cpu.pointwise import empty_heads, with_adjacent_features
 from accel.masks import Mask
 
@@ -46,7 +45,7 @@ class _Attention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         inputs = ctx.saved_tensors
         gradients = [empty_heads(tensor) for tensor in inputs]

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from accel.backends.cpu.attention import LARGEST_HEAD
-from accel.backends.cpu.library import address, run, takes
+from accel.backends.cpu.library import address, first_order, run, takes
 from accel.backends.cpu.products import FEWEST_ROWS
 
 
@@ -52,7 +51,7 @@ class _Block(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         kept, x, *weights = (tensor.contiguous() for tensor in ctx.saved_tensors)
         sizes, starts, eps = ctx.options

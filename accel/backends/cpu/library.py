@@ -5,12 +5,14 @@ import os
 import warnings
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from accel.backends.cpu.build import BuildError, cached_path, compiler, load_library
 from accel.backends.cpu.processor import describe_processor
+from accel.errors import BackendError
 
 SWITCH = "ACCEL_CPU_KERNELS"
 
@@ -105,6 +107,19 @@ def is_plain(tensor: Tensor) -> bool:
         and not (tensor.is_nested or tensor.is_neg())
         and tensor.numel() > 0
     )
+
+
+def first_order(backward: Callable[[Any, Tensor], Any]) -> Callable[[Any, Tensor], Any]:
+    """torch's `once_differentiable` lets a second derivative come out as zero; this refuses it."""
+
+    def guarded(ctx: Any, gradient: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise BackendError(
+                f"accel's CPU kernels have no second derivative, so create_graph=True needs {SWITCH}=0."
+            )
+        return backward(ctx, gradient)
+
+    return guarded
 
 
 def address(tensor: Tensor) -> int:

@@ -4,9 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from accel.backends.cpu.library import is_plain, run, takes
+from accel.backends.cpu.library import first_order, is_plain, run, takes
 
 _IGNORED = -100
 # Below this, as in generation, packing the weight costs more than the product saves.
@@ -44,7 +43,7 @@ class _Linear(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         shapes = (ctx.shape, ctx.sizes[1:], ctx.sizes[1:2])

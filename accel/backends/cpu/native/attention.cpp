@@ -20,40 +20,60 @@ static void product(i64 m, i64 n, i64 k, Matrix a, const float* panels, i64 dept
   for (i64 j = 0; j < n; j += TILE_COLUMNS)
     for (i64 i = 0; i < m; i += TILE_ROWS) {
       float* corner = c + i * c_step + j;
-      tile(m - i, n - j, k, a.from(i, 0), panels + j * depth, {add ? corner : nullptr, c_step}, corner, c_step);
+      tile(m - i, n - j, k, a.from(i, 0), panels + j * depth, {add ? corner : nullptr, c_step}, corner,
+           c_step);
     }
 }
 
-// Turn the first `reach` scores into weights, and the rest of `length` into zeros.
-INLINE void softmax(float* row, i64 reach, i64 length, const uint8_t* seen, float scale) {
-  i64 whole = round_up(reach, LANES);
+// Set the scores that a query may not see to minus infinity, to the end of its last vector.
+INLINE void hide(float* row, i64 reach, const uint8_t* seen) {
   if (seen && memchr(seen, 0, reach)) {
 #pragma omp simd
     for (i64 j = 0; j < reach; j++) row[j] = seen[j] ? row[j] : -INF;
   }
-  if (reach < whole) {
+  if (i64 left = reach % LANES) {
     vec lane;
+#pragma GCC unroll 16
     for (int i = 0; i < LANES; i++) lane[i] = i;
-    store(row + whole - LANES, lane < float(reach % LANES) ? load(row + whole - LANES) : splat(-INF));
+    store(row + reach - left, lane < float(left) ? load(row + reach - left) : splat(-INF));
   }
-  float top = largest(row, whole);
-  if (top == -INF) top = 0;
-  vec total = {};
-  for (i64 j = 0; j < whole; j += LANES) {
-    vec e = exp_negative((load(row + j) - top) * scale);
-    store(row + j, e);
-    total += e;
+}
+
+// Turn each row's scores into weights, with zeros from its reach to `length`. Each stage covers the whole
+// band, since within one short row every stage would wait for the one before.
+static void softmax(float* band, i64 step, i64 rows, const i64* reaches, i64 length, float scale) {
+  float tops[BAND], factors[BAND];
+  for (i64 i = 0; i < rows; i++) tops[i] = largest(band + i * step, round_up(reaches[i], LANES));
+  for (i64 i = 0; i < rows; i++) {
+    float* row = band + i * step;
+    vec total = {}, top = splat(tops[i]);
+    for (i64 j = 0; j < reaches[i]; j += LANES) {
+      vec e = exp_negative((load(row + j) - top) * scale);
+      store(row + j, e);
+      total += e;
+    }
+    factors[i] = 1 / sum(total);
   }
-  float factor = reach ? 1 / sum(total) : 0;
-  for (i64 j = 0; j < length; j += LANES) store(row + j, j < whole ? load(row + j) * factor : vec{});
+  for (i64 i = 0; i < rows; i++) {
+    float *row = band + i * step, factor = factors[i];
+    for (i64 j = 0, reach = reaches[i]; j < length; j += LANES)
+      store(row + j, j < reach ? load(row + j) * factor : vec{});
+  }
 }
 
 // From the gradient of the weights to that of the scores, in place.
-INLINE void softmax_backward(const float* weights, float* row, i64 length, float scale) {
-  vec total = {};
-  for (i64 j = 0; j < length; j += LANES) total += load(weights + j) * load(row + j);
-  float mean = sum(total);
-  for (i64 j = 0; j < length; j += LANES) store(row + j, load(weights + j) * (load(row + j) - mean) * scale);
+static void softmax_backward(const float* weights, float* band, i64 step, i64 rows, i64 length, float scale) {
+  float means[BAND];
+  for (i64 i = 0; i < rows; i++) {
+    vec total = {};
+    for (i64 j = i * step; j < i * step + length; j += LANES) total += load(weights + j) * load(band + j);
+    means[i] = sum(total);
+  }
+  for (i64 i = 0; i < rows; i++) {
+    vec mean = splat(means[i]);
+    for (i64 j = i * step; j < i * step + length; j += LANES)
+      store(band + j, load(weights + j) * (load(band + j) - mean) * scale);
+  }
 }
 
 static void clear(float* rows, i64 count, i64 width, i64 step) {
@@ -72,9 +92,11 @@ int attend(const Attention& p, i64 b, i64 kv_head, float scale) {
   const i64 group = p.heads / p.kv_heads, width = p.width;
   i64 keys = 0;
   for (i64 head = kv_head * group; head < (kv_head + 1) * group; head++)
-    for (i64 query = p.queries - 1; query >= 0 && keys < p.keys; query--) keys = most(keys, reach_of(p, b, head, query));
+    for (i64 query = p.queries - 1; query >= 0 && keys < p.keys; query--)
+      keys = most(keys, reach_of(p, b, head, query));
 
-  const i64 wide = round_up(width, TILE_COLUMNS), step = round_up(keys, TILE_COLUMNS) + 16, sheet = wide * step;
+  const i64 wide = round_up(width, TILE_COLUMNS), step = round_up(keys, TILE_COLUMNS) + 16,
+            sheet = wide * step;
   float* k_columns = scratch(5 * sheet + 2 * BAND * step + BAND * wide);
   if (!k_columns) return NO_MEMORY;
   float *v_packed = k_columns + sheet, *k_rows = v_packed + sheet, *dk = k_rows + sheet, *dv = dk + sheet;
@@ -102,13 +124,15 @@ int attend(const Attention& p, i64 b, i64 kv_head, float scale) {
       i64 length = round_up(reach, TILE_COLUMNS);
       product(rows, length, width, q, k_columns, width, weights, step);
       for (i64 i = 0; i < rows; i++)
-        softmax(weights + i * step, reaches[i], length, p.keep.data ? p.keep.at(b, head, first + i) : nullptr, scale);
+        hide(weights + i * step, reaches[i], p.keep.data ? p.keep.at(b, head, first + i) : nullptr);
+      softmax(weights, step, rows, reaches, length, scale);
       if (!backward) {
-        product(rows, width, reach, {weights, step, 1}, v_packed, keys, p.out.at(b, head, first), p.out.row_step);
+        product(rows, width, reach, {weights, step, 1}, v_packed, keys, p.out.at(b, head, first),
+                p.out.row_step);
         continue;
       }
       product(rows, length, width, d_out, v_packed, width, d_scores, step);
-      for (i64 i = 0; i < rows; i++) softmax_backward(weights + i * step, d_scores + i * step, length, scale);
+      softmax_backward(weights, d_scores, step, rows, length, scale);
       product(rows, width, reach, {d_scores, step, 1}, k_rows, keys, p.dq.at(b, head, first), p.dq.row_step);
       pack_panels(d_out, rows, width, band);
       product(reach, wide, rows, {weights, 1, step}, band, rows, dv, wide, true);

@@ -34,14 +34,16 @@ struct Block : Form {
     status |= norm_forward(threads, tokens, width, true, eps, x, layer.weight, layer.bias, y);
   }
   void norm_back(Layer layer, LayerGradient into, const float* x, const float* dy, float* dx) {
-    status |= norm_backward(threads, tokens, width, true, eps, x, layer.weight, dy, dx, into.weight, into.bias);
+    status |=
+        norm_backward(threads, tokens, width, true, eps, x, layer.weight, dy, dx, into.weight, into.bias);
   }
   void linear(Layer layer, i64 outputs, i64 inputs, const float* x, float* y) {
     status |= linear_forward(threads, tokens, outputs, inputs, x, layer.weight, layer.bias, y);
   }
   void linear_back(Layer layer, LayerGradient into, i64 outputs, i64 inputs, const float* x, const float* dy,
                    float* dx) {
-    status |= linear_backward(threads, tokens, outputs, inputs, x, layer.weight, dy, dx, into.weight, into.bias);
+    status |=
+        linear_backward(threads, tokens, outputs, inputs, x, layer.weight, dy, dx, into.weight, into.bias);
   }
 
   // Given `d_qkv` it is the backward pass, and `out` holds the output's gradient.
@@ -54,8 +56,10 @@ struct Block : Form {
       auto part = [&](float* all, i64 which) {
         return Heads<float>{all ? all + start * 3 * width + which * head : all, 0, 3 * head, 3 * width};
       };
-      Attention row{1, heads, heads, length, length, head, causal, {}, part(qkv, 0), part(qkv, 1), part(qkv, 2),
-                    {out + start * width, 0, head, width}, part(d_qkv, 0), part(d_qkv, 1), part(d_qkv, 2)};
+      Attention row{1, heads, heads, length, length, head, causal};
+      row.q = part(qkv, 0), row.k = part(qkv, 1), row.v = part(qkv, 2);
+      row.dq = part(d_qkv, 0), row.dk = part(d_qkv, 1), row.dv = part(d_qkv, 2);
+      row.out = {out + start * width, 0, head, width};
       failed |= attend(row, 0, task % heads, 1 / __builtin_sqrt(head));
     }
     status |= failed;

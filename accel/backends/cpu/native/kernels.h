@@ -8,10 +8,10 @@ KERNEL linear_forward(i64 threads, i64 rows, i64 outputs, i64 inputs, const floa
 KERNEL linear_backward(i64 threads, i64 rows, i64 outputs, i64 inputs, const float* x, const float* weight,
                        const float* dy, float* dx, float* dweight, float* dbias);
 
-KERNEL norm_forward(i64 threads, i64 rows, i64 width, i64 centred, double eps, const float* x, const float* weight,
-                    const float* bias, float* y);
-KERNEL norm_backward(i64 threads, i64 rows, i64 width, i64 centred, double eps, const float* x, const float* weight,
-                     const float* dy, float* dx, float* dweight, float* dbias);
+KERNEL norm_forward(i64 threads, i64 rows, i64 width, i64 centred, double eps, const float* x,
+                    const float* weight, const float* bias, float* y);
+KERNEL norm_backward(i64 threads, i64 rows, i64 width, i64 centred, double eps, const float* x,
+                     const float* weight, const float* dy, float* dx, float* dweight, float* dbias);
 
 // y = gelu(x), and x becomes the derivative there.
 void gelu_and_slope(i64 threads, i64 length, bool by_tanh, float* x, float* y);

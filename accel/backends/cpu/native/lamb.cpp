@@ -18,7 +18,8 @@ KERNEL lamb_measure(i64 threads, i64 length, const float* p, const float* g, flo
   if (!sums) return NO_MEMORY;
 #pragma omp parallel for num_threads(team(threads, length))
   for (i64 run = 0; run < runs; run++) {
-    const float new_first = 1 - beta1, old_second = beta2, new_second = 1 - beta2, floor = eps, shrink = decay;
+    const float new_first = 1 - beta1, old_second = beta2, new_second = 1 - beta2, floor = eps,
+                shrink = decay;
     vec weights = {}, directions = {};
     each(least(RUN, length - run * RUN), [&](i64 i, i64 n) {
       i += run * RUN;

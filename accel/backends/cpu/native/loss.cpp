@@ -1,7 +1,8 @@
 // Cross-entropy of rows of logits, each finished while it is still in cache.
 #include "vector.h"
 
-// Targets are in the vocabulary, or negative for an ignored row. Given `scale`, the logits become their gradient.
+// Targets are in the vocabulary, or negative for an ignored row. Given `scale`, the logits become their
+// gradient.
 KERNEL cross_entropy_rows(i64 threads, i64 rows, i64 vocabulary, float* logits, const i64* targets,
                           const float* scale, float* losses) {
 #pragma omp parallel for num_threads(team(threads, rows * vocabulary))

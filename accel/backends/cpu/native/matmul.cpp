@@ -3,15 +3,13 @@
 #include "kernels.h"
 
 // A packed block of B stays in a 512 KiB second-level cache while the rows of A pass by.
-#ifndef BLOCK_FLOATS
-#define BLOCK_FLOATS (72 * 1024)
-#endif
-#ifndef BLOCK_DEPTH
-#define BLOCK_DEPTH 384
-#endif
+constexpr i64 BLOCK_FLOATS = 96 * 1024, BLOCK_DEPTH = 384;
+// Floats in a cache line.
 constexpr i64 LINE = 16;
-// Rows of a transposed A that are packed together: three cache lines of each of its columns.
-constexpr i64 BAND = 8 * TILE_ROWS;
+// A transposed A is packed too, three cache lines of each column at a time.
+constexpr i64 BAND = 8 * TILE_ROWS, BAND_DEPTH = 256;
+
+INLINE bool needs_packing(Matrix a) { return a.row_step == 1 && a.column_step != 1; }
 
 INLINE i64 even_parts(i64 total, i64 limit, i64 multiple) {
   return round_up(parts(total, parts(total, limit)), multiple);
@@ -39,8 +37,8 @@ static void pack_band(Matrix a, i64 rows, i64 depth, float* band) {
 }
 
 static void multiply_block(i64 m, i64 n, i64 depth, Matrix a, const float* panels, Addend addend, float* c,
-                           i64 c_step, float* band) {
-  bool packs = a.row_step == 1 && a.column_step != 1;
+                           i64 c_step, float* band, Lookahead next_block) {
+  bool packs = needs_packing(a);
   i64 size = packs ? BAND : TILE_ROWS, tiles = size / TILE_ROWS * parts(n, TILE_COLUMNS);
   for (i64 first = 0; first < m; first += size) {
     i64 rows = least(size, m - first), next = least(size, m - first - size);
@@ -52,6 +50,7 @@ static void multiply_block(i64 m, i64 n, i64 depth, Matrix a, const float* panel
       Matrix strip = packs ? Matrix{band + i * depth, 1, TILE_ROWS} : a.from(first, 0);
       for (i64 j = 0; j < n; j += TILE_COLUMNS) {
         lookahead.advance();
+        next_block.advance();
         tile(rows - i, n - j, depth, strip, panels + j * depth, addend.from(first + i, j),
              c + (first + i) * c_step + j, c_step);
       }
@@ -61,15 +60,23 @@ static void multiply_block(i64 m, i64 n, i64 depth, Matrix a, const float* panel
 
 static int multiply_alone(i64 m, i64 n, i64 k, Matrix a, Matrix b, Addend addend, float* c, i64 c_step) {
   if (m <= 0 || n <= 0) return DONE;
-  float* panels = scratch(BLOCK_FLOATS + BAND * BLOCK_DEPTH);
+  float* panels = scratch(BLOCK_FLOATS + BAND * BAND_DEPTH);
   if (!panels) return NO_MEMORY;
-  i64 depth = even_parts(k, BLOCK_DEPTH, 8);
+  i64 depth = even_parts(k, needs_packing(a) ? BAND_DEPTH : BLOCK_DEPTH, 8);
   i64 width = even_parts(n, BLOCK_FLOATS / depth / TILE_COLUMNS * TILE_COLUMNS, TILE_COLUMNS);
   for (i64 p = 0; p < k; p += depth)
     for (i64 j = 0; j < n; j += width) {
       pack_panels(b.from(p, j), least(depth, k - p), least(width, n - j), panels);
+      i64 next_j = j + width < n ? j + width : 0, next_p = next_j ? p : p + depth;
+      i64 next_depth = most(0, least(depth, k - next_p)), next_width = least(width, n - next_j);
+      i64 tiles = parts(m, TILE_ROWS) * parts(least(width, n - j), TILE_COLUMNS);
+      const float* ahead = b.from(next_p, next_j).data;
+      Lookahead next_block = b.column_step == 1
+                                 ? Lookahead{ahead, next_depth, next_width, b.row_step, tiles}
+                                 : Lookahead{ahead, next_width, next_depth, b.column_step, tiles};
       multiply_block(m, least(width, n - j), least(depth, k - p), a.from(0, p), panels,
-                     (p ? Addend{c, c_step} : addend).from(0, j), c + j, c_step, panels + BLOCK_FLOATS);
+                     (p ? Addend{c, c_step} : addend).from(0, j), c + j, c_step, panels + BLOCK_FLOATS,
+                     next_block);
     }
   return DONE;
 }
@@ -144,8 +151,8 @@ static void sum_columns(i64 threads, i64 m, i64 n, const float* x, float* sums) 
   }
 }
 
-KERNEL multiply_into(i64 threads, i64 m, i64 n, i64 k, const float* a, i64 a_row, i64 a_column, const float* b,
-                     i64 b_row, i64 b_column, const float* addend, float* c) {
+KERNEL multiply_into(i64 threads, i64 m, i64 n, i64 k, const float* a, i64 a_row, i64 a_column,
+                     const float* b, i64 b_row, i64 b_column, const float* addend, float* c) {
   return multiply(threads, m, n, k, {a, a_row, a_column}, {b, b_row, b_column}, {addend, n}, c);
 }
 
@@ -158,7 +165,8 @@ KERNEL linear_backward(i64 threads, i64 rows, i64 outputs, i64 inputs, const flo
                        const float* dy, float* dx, float* dweight, float* dbias) {
   int status = DONE;
   if (dbias) sum_columns(threads, rows, outputs, dy, dbias);
-  if (dweight) status |= multiply(threads, outputs, inputs, rows, {dy, 1, outputs}, {x, inputs, 1}, {}, dweight);
+  if (dweight)
+    status |= multiply(threads, outputs, inputs, rows, {dy, 1, outputs}, {x, inputs, 1}, {}, dweight);
   if (dx) status |= multiply(threads, rows, inputs, outputs, {dy, outputs, 1}, {weight, inputs, 1}, {}, dx);
   return status;
 }

@@ -17,8 +17,8 @@ INLINE Statistics measure(const float* x, i64 width, bool centred, double eps) {
   return {mean, 1 / __builtin_sqrtf(sum(squares) / width + (float)eps)};
 }
 
-KERNEL norm_forward(i64 threads, i64 rows, i64 width, i64 centred, double eps, const float* x, const float* weight,
-                    const float* bias, float* y) {
+KERNEL norm_forward(i64 threads, i64 rows, i64 width, i64 centred, double eps, const float* x,
+                    const float* weight, const float* bias, float* y) {
 #pragma omp parallel for num_threads(team(threads, rows * width))
   for (i64 row = 0; row < rows; row++) {
     const float* in = x + row * width;
@@ -33,8 +33,8 @@ KERNEL norm_forward(i64 threads, i64 rows, i64 width, i64 centred, double eps, c
 }
 
 // `dx` may be `dy`.
-KERNEL norm_backward(i64 threads, i64 rows, i64 width, i64 centred, double eps, const float* x, const float* weight,
-                     const float* dy, float* dx, float* dweight, float* dbias) {
+KERNEL norm_backward(i64 threads, i64 rows, i64 width, i64 centred, double eps, const float* x,
+                     const float* weight, const float* dy, float* dx, float* dweight, float* dbias) {
   // Sums are taken over groups of rows that do not depend on the number of threads.
   i64 size = most(32, parts(rows, 64)), groups = parts(rows, size), step = round_up(width, 16);
   float* sums = scratch(groups * 2 * step);

@@ -1,7 +1,8 @@
 #include "tile.h"
 
 template <int ROWS>
-static void whole_tile(i64 depth, const Matrix& a, const float* panel, const Addend& addend, float* c, i64 c_step) {
+static void whole_tile(i64 depth, const Matrix& a, const float* panel, const Addend& addend, float* c,
+                       i64 c_step) {
   vec left[ROWS] = {}, right[ROWS] = {};
   const float* column = a.data;
   const i64 row_step = a.row_step, column_step = a.column_step;
@@ -30,8 +31,8 @@ static void whole_tile(i64 depth, const Matrix& a, const float* panel, const Add
   }
 }
 
-void tile(i64 rows, i64 columns, i64 depth, const Matrix& a, const float* panel, const Addend& addend, float* c,
-          i64 c_step) {
+void tile(i64 rows, i64 columns, i64 depth, const Matrix& a, const float* panel, const Addend& addend,
+          float* c, i64 c_step) {
   static constexpr decltype(&whole_tile<1>) by_rows[] = {whole_tile<1>, whole_tile<2>, whole_tile<3>,
                                                          whole_tile<4>, whole_tile<5>, whole_tile<6>};
   if (columns >= TILE_COLUMNS) return by_rows[least(rows, TILE_ROWS) - 1](depth, a, panel, addend, c, c_step);
@@ -39,7 +40,8 @@ void tile(i64 rows, i64 columns, i64 depth, const Matrix& a, const float* panel,
   rows = least(rows, TILE_ROWS);
   by_rows[rows - 1](depth, a, panel, {}, edge[0], TILE_COLUMNS);
   for (i64 i = 0; i < rows; i++)
-    for (i64 j = 0; j < columns; j++) c[i * c_step + j] = addend.data ? edge[i][j] + *addend.from(i, j).data : edge[i][j];
+    for (i64 j = 0; j < columns; j++)
+      c[i * c_step + j] = addend.data ? edge[i][j] + *addend.from(i, j).data : edge[i][j];
 }
 
 typedef float eight __attribute__((vector_size(32)));

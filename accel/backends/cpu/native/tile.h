@@ -22,8 +22,8 @@ struct Addend {
 };
 
 // c [rows, columns] = addend + a [rows, depth] @ panel [depth, TILE_COLUMNS], for one tile's worth or less.
-void tile(i64 rows, i64 columns, i64 depth, const Matrix& a, const float* panel, const Addend& addend, float* c,
-          i64 c_step);
+void tile(i64 rows, i64 columns, i64 depth, const Matrix& a, const float* panel, const Addend& addend,
+          float* c, i64 c_step);
 
 // Copy b [depth, columns] into panels [depth, TILE_COLUMNS], one after another and padded with zeros.
 void pack_panels(const Matrix& b, i64 depth, i64 columns, float* panels);

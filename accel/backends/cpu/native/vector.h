@@ -31,8 +31,9 @@ INLINE i64 most(i64 a, i64 b) { return a > b ? a : b; }
 INLINE i64 parts(i64 total, i64 size) { return (total + size - 1) / size; }
 INLINE i64 round_up(i64 total, i64 size) { return parts(total, size) * size; }
 
-// Waking a thread costs about as much as this many light operations.
-INLINE int team(i64 threads, i64 work) { return most(1, least(threads, work / 16384)); }
+// All the threads, or one for too few light operations. A team in between would make GNU's OpenMP end
+// the spare threads and start them again.
+INLINE int team(i64 threads, i64 work) { return work < 32768 ? 1 : threads; }
 
 INLINE vec splat(float x) { return x - vec{}; }
 
@@ -52,25 +53,30 @@ static inline __attribute__((flatten)) void each(i64 length, Body body) {
   if (i < length) body(i, length - i);
 }
 
-INLINE float sum(vec v) {
+template <class Join>
+INLINE float fold(vec v, Join join) {
+  typedef float four __attribute__((vector_size(16)));
+  union {
+    vec whole;
+    four quarters[LANES / 4];
+  } split{v};
+  four f = split.quarters[0];
 #pragma GCC unroll 4
-  for (int half = LANES / 2; half; half /= 2)
-#pragma GCC unroll 8
-    for (int i = 0; i < half; i++) v[i] += v[i + half];
-  return v[0];
+  for (int i = 1; i < LANES / 4; i++) f = join(f, split.quarters[i]);
+  f = join(f, four{f[2], f[3], f[0], f[1]});
+  return join(f[0], f[1]);
+}
+
+INLINE float sum(vec v) {
+  return fold(v, [](auto a, auto b) { return a + b; });
 }
 
 // Passes over NaN, which reaches the result through exp instead.
 INLINE float largest(const float* row, i64 length) {
+  auto larger = [](auto a, auto b) { return a > b ? a : b; };
   vec top = splat(-INF);
-  each(length, [&](i64 i, i64 n) {
-    vec v = load(row + i, n, -INF);
-    top = v > top ? v : top;
-  });
-  float result = top[0];
-#pragma GCC unroll 16
-  for (int i = 1; i < LANES; i++) result = top[i] > result ? top[i] : result;
-  return result;
+  each(length, [&](i64 i, i64 n) { top = larger(load(row + i, n, -INF), top); });
+  return fold(top, larger);
 }
 
 // For x <= 0: within 2 ulp, zero where the result would be subnormal, and NaN for NaN.
@@ -78,9 +84,10 @@ INLINE vec exp_negative(vec x) {
   const float rounder = 12582912.f + 127;  // Leaves the biased exponent in the sum's low bits.
   vec shifted = x * 1.44269504f + rounder, n = shifted - rounder;
   vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  vec series = ((((r * 1.9875692e-4f + 1.3981999e-3f) * r + 8.3334519e-3f) * r + 4.1665796e-2f) * r +
-                1.6666665e-1f) * r + 0.5f;
-  vec result = (series * (r * r) + r + 1.f) * (vec)((bits)shifted << 23);
+  vec square = r * r;
+  vec series = (r * 1.9875692e-4f + 1.3981999e-3f) * square + (r * 8.3334519e-3f + 4.1665796e-2f);
+  vec result =
+      ((series * square + (r * 1.6666665e-1f + 0.5f)) * square + (r + 1.f)) * (vec)((bits)shifted << 23);
   return x < -87.f ? vec{} : result;
 }
 
