@@ -9,8 +9,12 @@ import os
 import resource
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import NamedTuple
+
+import numpy as np
 
 from accel.launchers.data.dataset import load_data
 from accel.launchers.data.tokenizer_files import load_tokenizer
@@ -26,43 +30,54 @@ def write_corpus(path: Path, megabytes: int) -> None:
         os.fsync(file.fileno())
 
 
-def measure(corpus: Path, tokenizer: str) -> tuple[float, float, float, float]:
-    """Wall and CPU seconds, peak MiB, and the wall seconds of a second start."""
-    settings = Settings(data=(str(corpus),), tokenizer=tokenizer)
+class Cost(NamedTuple):
+    wall: float
+    user: float
+    system: float
+    peak_mib: float
+
+
+def measure(corpus: Path, tokenizer: str) -> Cost:
     if tokenizer != "chars":
         load_tokenizer(tokenizer)  # a download is not tokenising
     with tempfile.TemporaryDirectory(dir=corpus.parent) as cache:
         os.environ["ACCEL_CACHE"] = cache
-        wall, cpu = time.perf_counter(), time.process_time()
-        load_data(settings)
-        wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        again = time.perf_counter()
-        load_data(settings)
-        return wall, cpu, peak, time.perf_counter() - again
+        start, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF)
+        load_data(Settings(data=(str(corpus),), tokenizer=tokenizer))
+        wall, after = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF)
+    return Cost(
+        wall, after.ru_utime - before.ru_utime, after.ru_stime - before.ru_stime, after.ru_maxrss / 1024
+    )
+
+
+def in_fresh_process(corpus: Path, tokenizer: str) -> Cost:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(measure, corpus, tokenizer).result()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", nargs="+", default=["bytes", "chars"])
     parser.add_argument("--megabytes", nargs="+", type=int, default=[100, 1000])
-    parser.add_argument("--repeat", type=int, default=1, help="report the run with the median wall time")
+    parser.add_argument("--repeat", type=int, default=3, help="rounds over all sizes; medians are reported")
     args = parser.parse_args()
-    print("| tokenizer | MB | wall s | CPU s | peak MiB | cached start s | wall ratio | CPU ratio |")
+    print("| tokenizer | MB | wall s | user s | system s | peak MiB | wall ratio | CPU ratio |")
     print("|---" * 8 + "|")
-    smallest: dict[str, tuple[float, float]] = {}
-    for megabytes in sorted(args.megabytes):
-        with tempfile.TemporaryDirectory() as folder:
-            corpus = Path(folder, "corpus.txt")
-            write_corpus(corpus, megabytes)
-            for tokenizer in args.tokenizer:
-                with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-                    runs = [pool.apply(measure, (corpus, tokenizer)) for _ in range(args.repeat)]
-                wall, cpu, peak, again = sorted(runs)[len(runs) // 2]
-                first_wall, first_cpu = smallest.setdefault(tokenizer, (wall, cpu))
+    with tempfile.TemporaryDirectory() as folder:
+        corpora = {size: Path(folder, f"{size}.txt") for size in sorted(args.megabytes)}
+        for size, corpus in corpora.items():
+            write_corpus(corpus, size)
+        for tokenizer in args.tokenizer:
+            # The sizes take turns, so that a change in the machine's load reaches them alike.
+            rounds = [
+                [in_fresh_process(path, tokenizer) for path in corpora.values()] for _ in range(args.repeat)
+            ]
+            costs = [Cost(*medians) for medians in np.median(rounds, axis=0)]
+            for size, cost in zip(corpora, costs, strict=True):
+                cpu_ratio = (cost.user + cost.system) / (costs[0].user + costs[0].system)
                 print(
-                    f"| {tokenizer} | {megabytes} | {wall:.2f} | {cpu:.2f} | {peak:.0f} | {again:.2f} "
-                    f"| {wall / first_wall:.1f} | {cpu / first_cpu:.1f} |",
+                    f"| {tokenizer} | {size} | {cost.wall:.2f} | {cost.user:.2f} | {cost.system:.2f} "
+                    f"| {cost.peak_mib:.0f} | {cost.wall / costs[0].wall:.1f} | {cpu_ratio:.1f} |",
                     flush=True,
                 )
 

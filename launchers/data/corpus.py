@@ -99,7 +99,9 @@ def alphabet(texts: list[Path], tables: list[Path], text_column: str) -> str:
                     "".join(cells[0] for _, cells in batch) for batch in reading.rows(file, [text_column])
                 )
                 for chunk in reading.watch(file, file.chunks()) if place < len(texts) else rows:
-                    seen[code_points(chunk)] = True
+                    # Dropping the ASCII already seen leaves little to look at, and UTF-8 allows it bytewise.
+                    rest = chunk.encode().translate(None, bytes(np.flatnonzero(seen[:128]).tolist()))
+                    seen[code_points(rest.decode())] = True
         return {"alphabet": "".join(map(chr, np.flatnonzero(seen)))}
 
     return cached(texts + tables, ["alphabet", len(texts), text_column], build)[1]["alphabet"]
