@@ -9,7 +9,7 @@ from typing import Any
 
 import accel
 from accel.backends.reporting import format_bytes
-from accel.backends.selection import backend_names, select, why_unavailable
+from accel.backends.selection import SIMULATORS, backend_names, select, why_unavailable
 from accel.errors import SettingsError
 from accel.launchers.terminal import printable
 from accel.plan.machine import describe
@@ -43,8 +43,8 @@ def _facts(backend: str | None) -> dict[str, Any]:
 
     hw, reason = select(backend)
     machine, capabilities = describe(backend), hw.capabilities
-    # Loading the simulator takes the device slot that real plug-ins need, and cannot be undone.
-    tried = [name for name in backend_names() if name != "sim-npu" or name == hw.name]
+    # Loading a simulator changes the process for good, so it is only listed.
+    tried = [name for name in backend_names() if name not in SIMULATORS or name == hw.name]
     return {
         "backend": hw.name,
         "reason": reason,
@@ -90,8 +90,8 @@ def _as_text(facts: dict[str, Any]) -> str:
     ]
     for name, backend in facts["backends"].items():
         rows.append((name, "available" if backend["available"] else f"not available: {backend['problem']}"))
-    if "sim-npu" not in facts["backends"]:
-        rows.append(("sim-npu", "a simulation, used only on request: ACCEL_BACKEND=sim-npu"))
+    for name in sorted(SIMULATORS - facts["backends"].keys()):
+        rows.append((name, f"a simulation, used only on request: ACCEL_BACKEND={name}"))
     for name, library in facts["libraries"].items():
         rows.append((name, library["problem"] or library["version"] or "installed"))
         rows += [

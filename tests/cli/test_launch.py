@@ -172,6 +172,30 @@ def test_a_failure_on_one_machine_restarts_and_then_ends_the_other(capfd):
     wait_until_all_are_gone()
 
 
+def test_a_machine_that_vanishes_ends_the_job(command, monkeypatch):
+    monkeypatch.setattr("accel.launchers.processes.agent.SILENCE_SECONDS", 2)
+    vanishing = script(STUBBORN, "rank == 1 and os.kill(os.getppid(), 9); time.sleep(600)")
+    words = [
+        "launch",
+        "--nproc",
+        1,
+        "--nnodes",
+        2,
+        "--master-addr",
+        "127.0.0.1",
+        "--master-port",
+        free_port(),
+    ]
+    other = spawn(*words, "--node-rank", 1, vanishing)
+    try:
+        result = command(*words, "--node-rank", 0, vanishing)
+    finally:
+        other.kill()
+        other.communicate()
+    assert result.code == 1 and "machine 1 has been silent" in result.err
+    wait_until_all_are_gone()
+
+
 @pytest.fixture
 def fake_ssh(tmp_path, monkeypatch):
     """Like ssh, it gives its last argument to a shell in another folder. It connects to nothing."""
