@@ -95,6 +95,15 @@ def test_the_simulator_is_never_taken_for_a_card(monkeypatch):
         import torch_npu
 
 
+def test_the_vendors_cuda_redirection_works_and_ends_with_the_simulation():
+    with simulate() as hw:
+        from torch_npu.contrib import transfer_to_npu  # noqa: F401
+
+        assert torch.ones(1).cuda().device == hw.device
+    with pytest.raises(AssertionError, match="sim-npu rule 'cuda'"):
+        torch.ones(1).cuda()
+
+
 def test_libraries_do_not_find_the_stand_in(hw):
     transformers = pytest.importorskip("transformers")
     assert not transformers.utils.is_torch_npu_available.__wrapped__()

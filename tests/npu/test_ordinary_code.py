@@ -78,6 +78,7 @@ OPERATIONS = {
     "data": assign_data,
     "foreach": foreach,
     "second derivative": second_derivative,
+    "zero derivative": lambda x: torch.autograd.grad(x.requires_grad_().sgn().sum(), x)[0] + 1,
 }
 
 
@@ -224,6 +225,12 @@ def test_saving_activations_on_the_host_frees_the_card(hw):
 def test_a_loader_may_pin_memory(hw):
     rows = [batch.to(hw.device).tolist() for batch in DataLoader(range(4), batch_size=2, pin_memory=True)]
     assert rows == [[0, 1], [2, 3]]
+
+
+def test_torchs_device_neutral_functions_answer(hw):
+    x = torch.ones(5, device=torch.accelerator.current_accelerator())
+    torch.accelerator.synchronize()
+    assert x.device == hw.device and torch.accelerator.memory_allocated() == hw.memory_allocated() > 0
 
 
 def test_a_default_device_applies(hw):

@@ -52,6 +52,8 @@ MISTAKES = [
     ("attention", lambda x: attend(x, pse=x.half())),
     ("generation", lambda x: torch.npu.get_npu_overflow_flag()),
     ("fused-optimizer", lambda x: optim.NpuFusedAdamW([x]).zero_grad(set_to_none=True)),
+    ("autocast", lambda x: torch.autocast("npu")(torch.nn.functional.binary_cross_entropy)(x, x)),
+    ("fused-operator", lambda x: npu_swiglu(x.long())),
     ("out-of-memory", lambda x: x.new_zeros(10**12)),
     ("not-simulated", lambda x: x.to_sparse()),
 ]

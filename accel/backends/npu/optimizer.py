@@ -1,6 +1,5 @@
 """The vendor's fused Adam and AdamW, behind the behaviour of an ordinary optimizer."""
 
-import weakref
 from collections import defaultdict
 from typing import Any
 
@@ -46,16 +45,14 @@ class FlatAdam(torch.optim.Optimizer):
         self._sources: list[dict[str, Any]] = []
         self._gradients: dict[Tensor, Tensor] = {}
         self._layout: list[tuple[int, ...]] = []
-        self._keepers: dict[Tensor, weakref.finalize] = {}
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         given = {p: p.grad for group in self.param_groups for p in group["params"] if p.grad is not None}
         if not given:
             return
-        # Until the new optimizer has stepped, the moments still live in the old one's buffers.
-        previous = self._fused
-        if self._layout_of(given) != self._layout:
+        changed = self._layout_of(given) != self._layout
+        if changed:
             self._build(given)
         for parameter, gradient in given.items():
             parameter.grad = self._gradients[parameter].copy_(gradient)
@@ -68,7 +65,7 @@ class FlatAdam(torch.optim.Optimizer):
             self.state[parameter].update(
                 fused_state, step=torch.tensor(float(fused_state["step"]), device="cpu")
             )
-        if self._fused is not previous:
+        if changed:
             self._keep_buffers_alive(given)
         self._layout = self._layout_of(given)
 
@@ -88,10 +85,6 @@ class FlatAdam(torch.optim.Optimizer):
             for parameter in source["params"]:
                 if parameter in given:
                     by_step[int(self.state[parameter].get("step", 0))].append(parameter)
-                elif self.state.get(parameter):
-                    self.state[parameter].update(
-                        {key: self.state[parameter][key].clone() for key in _MOMENTS}
-                    )
             groups += [{"params": parameters} for parameters in by_step.values()]
             self._sources += [source] * len(by_step)
         self._fused = self._vendor_class(groups)
@@ -101,12 +94,12 @@ class FlatAdam(torch.optim.Optimizer):
                 self._fused.state[parameter] = {**state, "step": int(state["step"])}
 
     def _keep_buffers_alive(self, given: dict[Tensor, Tensor]) -> None:
-        """The weights now point into buffers that they do not own, and may outlive this optimizer."""
-        buffers = tuple(self._fused.get_combined_params())
+        """Weights and moments now point into buffers that they do not own, and may outlive this optimizer."""
         for parameter in given:
-            if parameter in self._keepers:
-                self._keepers[parameter].detach()
-            self._keepers[parameter] = weakref.finalize(parameter, len, buffers)
+            parameter.untyped_storage()._owner = self._fused.get_combined_params()  # type: ignore[attr-defined]
+            for key in _MOMENTS:
+                storage = self.state[parameter][key].untyped_storage()
+                storage._owner = self._fused.combined_param_states_indexed_by_group
 
 
 def _check_can_be_flattened(parameter: Tensor) -> None:

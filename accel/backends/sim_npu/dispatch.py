@@ -69,6 +69,8 @@ class _Crossing:
                 return self.pairs[id(value)][1]
             if value.layout != torch.strided or value.is_nested:
                 raise rules.not_simulated("A sparse or nested tensor")
+            if value._is_zerotensor():
+                value = torch.zeros_like(value)  # Autograd's shorthand for zeros has no memory.
             return device_view(value, self._storage_of(value))
         if isinstance(value, (list, tuple)):
             return type(value)(self.up(item) for item in value)

@@ -4,6 +4,7 @@ import sys
 from types import ModuleType
 
 from accel.backends.autoload import SIMULATED_ORIGIN
+from accel.backends.redirect import redirect_cuda
 from accel.backends.selection import get_accelerator
 from accel.backends.sim_npu import vendor
 from accel.backends.sim_npu.rules import not_simulated
@@ -16,13 +17,30 @@ def fill(module: ModuleType) -> None:
     vars(module).update({name: getattr(vendor, name) for name in (*vendor.__all__, "__version__")})
     vars(module)["__getattr__"] = _missing
     sys.modules.update({f"torch_npu.{name}": submodule for name, submodule in _SUBMODULES.items()})
+    sys.modules["torch_npu.contrib"] = vars(module)["contrib"] = _contrib()
+
+
+def _contrib() -> ModuleType:
+    """`from torch_npu.contrib import transfer_to_npu` sends CUDA calls to the card as it is imported."""
+    contrib = ModuleType("torch_npu.contrib")
+
+    def load(name: str) -> object:
+        if name != "transfer_to_npu":
+            return _missing(f"contrib.{name}" if not name.startswith("_") else name)
+        vars(contrib)[name] = redirection = redirect_cuda("sim-npu")
+        return redirection
+
+    vars(contrib)["__getattr__"] = load
+    return contrib
 
 
 def withdraw() -> None:
     """Undo an import of the stand-in, so that no library finds it later."""
     spec = getattr(sys.modules.get("torch_npu"), "__spec__", None)
     if spec is not None and spec.origin == SIMULATED_ORIGIN:
-        for name in ("torch_npu", *(f"torch_npu.{name}" for name in _SUBMODULES)):
+        if redirection := vars(sys.modules["torch_npu.contrib"]).get("transfer_to_npu"):
+            redirection.undo()
+        for name in ("torch_npu", "torch_npu.contrib", *(f"torch_npu.{name}" for name in _SUBMODULES)):
             sys.modules.pop(name, None)
 
 

@@ -14,8 +14,19 @@ from accel.backends.autoload import simulator_is_selected
 from accel.backends.sim_npu import pinning, rules
 from accel.backends.sim_npu.card import CARD
 from accel.backends.sim_npu.tensors import Block, block_of, device_storage, on_device
+from accel.backends.sim_npu.vendor import npu
 
 _HostGenerator = torch.Generator
+# What torch.accelerator would ask of an allocator or a stream.
+_ACCELERATOR_FUNCTIONS = (
+    "empty_cache",
+    "max_memory_allocated",
+    "max_memory_reserved",
+    "memory_allocated",
+    "memory_reserved",
+    "reset_peak_memory_stats",
+    "synchronize",
+)
 
 
 class _DeviceGenerator(_HostGenerator):  # type: ignore[misc, valid-type]
@@ -119,6 +130,11 @@ def _patch_data_parallel() -> None:
         if not simulator_is_selected():
             original(logger)
 
+    @_replace(torch.distributed.ProcessGroup, "_has_hooks")
+    def has_hooks(original: Any, group: Any) -> bool:
+        # Only nccl has any, and torch warns when it asks a group that mixes gloo with a plug-in.
+        return not simulator_is_selected() and original(group)
+
 
 def _patch_default_accelerator(answers: dict[str, Any]) -> None:
     """torch takes any registered device for the machine's own, which would mislead runs on other backends."""
@@ -127,6 +143,12 @@ def _patch_default_accelerator(answers: dict[str, Any]) -> None:
         @_replace(torch._C, name)
         def accelerator(original: Any, *args: Any, earlier: Any = earlier) -> Any:
             return original(*args) if simulator_is_selected() else earlier
+
+    for name in _ACCELERATOR_FUNCTIONS:
+
+        @_replace(torch.accelerator, name)
+        def forward(original: Any, *args: Any, name: str = name, **kwargs: Any) -> Any:
+            return (getattr(npu, name) if simulator_is_selected() else original)(*args, **kwargs)
 
 
 def default_accelerator() -> dict[str, Any]:
