@@ -9,7 +9,7 @@ from torch import Tensor
 from accel.backends.sim_npu.rules import broken
 from accel.backends.sim_npu.tensors import on_device
 
-_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
+_KEY = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
 
 _HALF = """
     addbmm addmm addmv addr baddbmm bmm chain_matmul einsum linalg_multi_dot linear matmul mm mv

@@ -62,7 +62,7 @@ def _kernel(name: str) -> Callable[..., Any]:
         # gloo's own future would hand host tensors to DDP and its hooks.
         done: torch.futures.Future[list[Tensor]] = torch.futures.Future()
         done.set_result(_flatten(args[0]))
-        work = torch._C._distributed_c10d._create_work_from_future(done).boxed()
+        work = torch._C._distributed_c10d._create_work_from_future(done).boxed()  # type: ignore[attr-defined]
         return (args[0], work) if isinstance(result, tuple) else work
 
     return kernel

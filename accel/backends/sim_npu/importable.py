@@ -2,6 +2,7 @@
 
 import sys
 from types import ModuleType
+from typing import NoReturn
 
 from accel.backends.autoload import SIMULATED_ORIGIN
 from accel.backends.redirect import redirect_cuda
@@ -26,7 +27,7 @@ def _contrib() -> ModuleType:
 
     def load(name: str) -> object:
         if name != "transfer_to_npu":
-            return _missing(f"contrib.{name}" if not name.startswith("_") else name)
+            _missing(f"contrib.{name}" if not name.startswith("_") else name)
         vars(contrib)[name] = redirection = redirect_cuda("sim-npu")
         return redirection
 
@@ -44,5 +45,5 @@ def withdraw() -> None:
             sys.modules.pop(name, None)
 
 
-def _missing(name: str) -> None:
+def _missing(name: str) -> NoReturn:
     raise AttributeError(name if name.startswith("_") else str(not_simulated(f"torch_npu.{name}")))

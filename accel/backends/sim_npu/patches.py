@@ -31,7 +31,7 @@ _ACCELERATOR_FUNCTIONS = (
 
 class _DeviceGenerator(_HostGenerator):  # type: ignore[misc, valid-type]
     @property
-    def device(self) -> torch.device:
+    def device(self) -> torch.device:  # type: ignore[override]
         return torch.device("npu", 0)
 
 
@@ -43,10 +43,10 @@ class _GeneratorType(type(_HostGenerator)):  # type: ignore[misc]
 class Generator(_HostGenerator, metaclass=_GeneratorType):  # type: ignore[misc, valid-type]
     def __new__(cls, device: Any = "cpu") -> Any:
         if cls is not Generator:
-            return super().__new__(cls, device)
+            return super().__new__(cls, device)  # type: ignore[call-arg]
         if device is not None and torch.device(device).type == "npu":
             generator = _DeviceGenerator("cpu")
-            CARD.own_generators[generator._cdata] = generator
+            CARD.own_generators[generator._cdata] = generator  # type: ignore[attr-defined]
             return generator
         return _HostGenerator(device)
 
