@@ -24,15 +24,15 @@ from accel.plan.settings import Settings
 
 # The first Transformers whose own checkpointing can be told not to be reentrant.
 _TAKES_CHECKPOINT_OPTIONS = Version("4.35")
+# ZeRO 3 empties a frozen weight between recomputing and using it, which torch takes for a change of shape;
+# and it releases weights in hooks that stopping a recomputation early would skip.
+_ZERO_3_OPTIONS = {"determinism_check": "none", "early_stop": False}
 _Forward = Callable[..., Any]
 
 
 def apply_savers(model: nn.Module, settings: Settings, hw: Accelerator) -> None:
     """Apply --tile-linear, --checkpoint-activations and --offload-activations, in place."""
-    # ZeRO 3 empties a frozen weight between recomputing and using it, which torch takes for a change of
-    # shape; and it releases weights in hooks that stopping a recomputation early would skip.
-    options = {"determinism_check": "none", "early_stop": False} if settings.zero == 3 else {}
-    options["use_reentrant"] = False
+    options = {"use_reentrant": False, **(_ZERO_3_OPTIONS if settings.zero == 3 else {})}
     if settings.tile_linear > 1:
         _tile(model, settings.tile_linear, options)
     if settings.checkpoint_activations:
@@ -53,6 +53,10 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
         is_called = type(child).forward is not nn.Module.forward
         blocks += [child] if repeats and is_called else find_blocks(child)
     return list(dict.fromkeys(blocks))
+
+
+def _for_zero_3(options: dict[str, Any]) -> bool:
+    return options.items() >= _ZERO_3_OPTIONS.items()
 
 
 def _has_parameters(module: nn.Module) -> bool:
@@ -100,7 +104,11 @@ def _checkpoint_transformers(model: Any, options: dict[str, Any]) -> bool:
     if modelling is None or not isinstance(model, modelling.PreTrainedModel):
         return False
     version = Version(sys.modules["transformers"].__version__)
-    if version.release >= _TAKES_CHECKPOINT_OPTIONS.release and model.supports_gradient_checkpointing:
+    has_its_own = (
+        version.release >= _TAKES_CHECKPOINT_OPTIONS.release and model.supports_gradient_checkpointing
+    )
+    # Theirs reruns a block's hooks, in which ZeRO 3 would release the weights that the backward is using.
+    if has_its_own and not _for_zero_3(options):
         renamed = getattr(model, "activation_checkpointing_enable", None)
         (renamed or model.gradient_checkpointing_enable)(options)
         return True
@@ -115,7 +123,18 @@ def _recompute(module: nn.Module, function: Callable[[Any], Any], value: Any, op
     norms = [inner for inner in module.modules() if getattr(inner, "track_running_stats", False)]
     if norms:
         options = {**options, "context_fn": lambda: (nullcontext(), _scratch_buffers(norms))}
+    if _for_zero_3(options):
+        function = partial(_recomputed_first, function)
     return checkpoint(function, value, **options)
+
+
+def _recomputed_first(function: Callable[[Any], Any], value: Any) -> Any:
+    """End in a product, whose backward sets off the recomputation before any layer's has begun.
+
+    Under ZeRO 3, a layer recomputed from inside its own backward releases the weight that it is using.
+    """
+    output = function(value)
+    return output * output.new_ones(()) if isinstance(output, Tensor) else output
 
 
 @contextmanager

@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 import torch
+from torch import nn
 
 import accel
 from accel.backends import deepspeed
@@ -68,29 +69,53 @@ def test_every_family_and_task_gives_the_single_curve(single_curves, engine):
 
 
 def foreign_curves(settings):
-    """Of a plain model with frozen and unused layers, and of a Transformers model with a frozen embedding."""
+    """Of plain and Transformers models, with and without frozen and unused layers."""
     import transformers
 
     def llama():
         shape = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=reference.VOCAB, **shape))
-        model.model.embed_tokens.requires_grad_(False)
         model.model.layers[0].mlp.requires_grad_(False)
         return model
 
-    def llama_loss(model, batch):
+    def gpt2():
+        shape = {
+            "n_embd": 8,
+            "n_layer": 2,
+            "n_head": 2,
+            "n_positions": 16,
+            "bos_token_id": 0,
+            "eos_token_id": 0,
+        }
+        rates = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+        return transformers.GPT2LMHeadModel(
+            transformers.GPT2Config(vocab_size=reference.VOCAB, **shape, **rates)
+        )
+
+    def chain():
+        layers = [layer for _ in range(4) for layer in (nn.Linear(6, 6), nn.Tanh())]
+        return nn.Sequential(nn.Embedding(reference.VOCAB, 6), *layers, nn.Linear(6, reference.VOCAB))
+
+    def their_loss(model, batch):
         return reference.token_loss(lambda ids: model(ids).logits, batch)
 
+    losses = dict.fromkeys((reference.Net, chain), reference.token_loss) | dict.fromkeys(
+        (llama, gpt2), their_loss
+    )
     return [
         reference.train(accel.prepare(reference.seeded(build), **reference.RECIPE, **each), 3, loss_fn)[0]
         for each in settings
-        for build, loss_fn in ((reference.Net, reference.token_loss), (llama, llama_loss))
+        for build, loss_fn in losses.items()
     ]
 
 
 def test_savers_keep_the_curve_of_a_users_model_on_every_engine():
-    expected = foreign_curves([{"backend": "cpu"}]) * len(ENGINES)
-    actual = run_ranks(foreign_curves, 2, [engine | SAVERS for engine in ENGINES.values()])[0]
+    settings = [engine | SAVERS for engine in ENGINES.values()]
+    settings += [
+        ENGINES["zero3"] | {name: SAVERS[name]} for name in ("checkpoint_activations", "tile_linear")
+    ]
+    expected = foreign_curves([{"backend": "cpu"}]) * len(settings)
+    actual = run_ranks(foreign_curves, 2, settings)[0]
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
 
 
