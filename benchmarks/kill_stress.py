@@ -84,7 +84,7 @@ def stress(
         while tally["kills"] < kills and not folder.checkpoint(STEPS).exists():
             before = set(folder.checkpoint_root.glob(".step-*"))
             pids = start([*command, str(folder.path)], processes, log)
-            time.sleep(chance.uniform(0, duration / 2))
+            time.sleep(chance.uniform(0, duration / 3))
             chance.shuffle(pids)
             for pid in pids:
                 os.kill(pid, signal.SIGKILL)
@@ -117,11 +117,12 @@ def main() -> None:
         # One step here loads everything that the ranks would each import.
         if accel([*command, str(scratch / "warm-up"), "--stop-at", "1"]):
             sys.exit("FAILED: the recipe does not train")
-        for processes in (1, 2):
+        for processes in (2, 1):
             tally = stress(scratch, command, processes, args.kills // 2, random.Random(args.seed))
             print(
                 f"{processes} process(es): {tally['kills']} kills, {tally['inside a save']} inside a save, "
-                f"over {tally['runs']} runs; every curve and final weight is bit-identical"
+                f"over {tally['runs']} runs; every curve and final weight is bit-identical",
+                flush=True,
             )
 
 

@@ -71,6 +71,8 @@ class Checkpoints:
                 continue
             for damaged in self._found[:skipped]:
                 warn(f"Moved {damaged.name} to {on_first_rank(self._folder.set_aside, damaged)}.")
+            # A kill may have come between the last save and the removal of the oldest.
+            on_first_rank(self._folder.keep_newest, self._keep)
             say(f"Resumed from step {engine.steps} ({path}).")
             for name, now in self._identity["settings"].items():
                 if (before := saved["settings"].get(name, now)) != now:

@@ -91,6 +91,12 @@ def test_a_run_with_no_checkpoint_starts_again_loudly(train, whole, monkeypatch)
     assert curve("run") == whole
 
 
+def test_a_resume_removes_what_a_kill_left_beyond_keep(train):
+    train("run", "--save-every", 4)
+    train("run", "--resume", "--keep", 2)
+    assert checkpoints("run") == ["step-00000008", "step-00000012"]
+
+
 def test_a_newer_run_format_is_refused(train):
     train("run", "--stop-at", 1)
     Path("run/run.json").write_text('{"format": 2, "settings": {}}')
