@@ -26,7 +26,7 @@ setup(
         "packaging",
         "psutil",
         "safetensors",
-        "tokenizers>=0.21",
+        "tokenizers>=0.21,<1",  # 1.0 has another API, and Transformers does not take it either.
         "tqdm",
     ],
     extras_require={
