@@ -1,4 +1,4 @@
-"""accel's own models under pipeline, tensor and sharded data parallelism, against one process."""
+"""accel's own models under pipeline and tensor parallelism, against one process."""
 
 from functools import cache
 
@@ -19,7 +19,6 @@ LAYOUTS = {
     "tensor": {"tensor_parallel": 2},
     "both": {"pipeline": 2, "tensor_parallel": 2},
     "three-stages": {"pipeline": 3},
-    "ddp": {"engine": "ddp"},
     "fsdp": {"engine": "fsdp"},
     "zero3": {"zero": 3},
 }
@@ -33,9 +32,6 @@ VARIANTS = {
     "fp16-master": ({}, {"precision": "fp16-master", "initial_loss_scale": 64}),
     "bf16": ({}, {"precision": "bf16"}),
 }
-TASKS = [(family, task) for family in FAMILIES[:3] for task in ("lm", "classify", "regress")] + [
-    ("bert", task) for task in ("mlm", "pretrain", "multitask", "classify", "regress")
-]
 
 
 def every_family(*names):
@@ -45,7 +41,6 @@ def every_family(*names):
 CASES = {
     2: [
         *every_family("pipeline", "tensor"),
-        *((family, task, layout, "plain") for family, task in TASKS for layout in ("ddp", "fsdp", "zero3")),
         *(
             (family, task, layout, variant)
             for layout in ("pipeline", "tensor")

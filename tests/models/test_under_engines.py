@@ -75,6 +75,7 @@ def foreign_curves(settings):
     def llama():
         shape = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=reference.VOCAB, **shape))
+        model.model.embed_tokens.requires_grad_(False)
         model.model.layers[0].mlp.requires_grad_(False)
         return model
 
@@ -111,6 +112,7 @@ def foreign_curves(settings):
 
 def test_savers_keep_the_curve_of_a_users_model_on_every_engine():
     settings = [engine | SAVERS for engine in ENGINES.values()]
+    settings += [ENGINES["zero3"]]
     settings += [
         ENGINES["zero3"] | {name: SAVERS[name]} for name in ("checkpoint_activations", "tile_linear")
     ]

@@ -13,9 +13,9 @@ from accel.backends import deepspeed
 from accel.backends.ranks import current_ranks
 from accel.checkpoint.region import Region, even_share
 from accel.engines.deepspeed.config import engine_config
+from accel.engines.deepspeed.leaves import gather_blocks_whole
 from accel.engines.deepspeed.partitions import OptimizerPartitions, ParameterPartitions, Partitions
 from accel.engines.pieces import Piece
-from accel.engines.savers import find_blocks
 from accel.engines.scope import cast_norm_inputs
 from accel.engines.single import SingleEngine
 from accel.engines.updater import StepReport
@@ -77,9 +77,12 @@ class DeepSpeedEngine(SingleEngine):
         if half:
             cast_norm_inputs(self.model)
         exact = self._build_partitioned(half) if stage == 3 else self._build_whole(half)
-        if stage == 3 and (blocks := find_blocks(self.model)):
-            # A block is gathered as one: fewer collectives, and its recomputation releases nothing midway.
-            self._library.utils.set_z3_leaf_modules(self.model, list(dict.fromkeys(map(type, blocks))))
+        settings = self.plan.settings
+        # A user's blocks may take anything, so they are left to DeepSpeed unless they are recomputed.
+        if stage == 3 and (
+            source.shape.architecture or settings.checkpoint_activations or settings.tile_linear > 1
+        ):
+            gather_blocks_whole(self._library, self.model)
         source.move_buffers(self.hw.device)
         self._initialize(self.model)
         kind = ParameterPartitions if stage == 3 else OptimizerPartitions
