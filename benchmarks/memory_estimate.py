@@ -2,8 +2,8 @@
 
     python benchmarks/memory_estimate.py [--backend NAME] [--only TEXT]
 
-Each run takes three steps and reports the fullest rank. A device's own allocator gives the peak. torch keeps no
-such count on the host, so there a counting allocator is compiled and put in its place; that needs c++.
+Each run takes three steps and reports the fullest rank. A device's own allocator gives the peak. torch keeps
+no such count on the host, so there a counting allocator is compiled and put in its place; that needs c++.
 Exits 1 if any estimate is off by more than 10%.
 """
 
@@ -54,7 +54,7 @@ static struct Counting : c10::Allocator {
     return {block + 8, block + 8, release, c10::Device(c10::kCPU)};
   }
   c10::DeleterFnPtr raw_deleter() const override { return release; }
-  void copy_data(void* to, const void* from, size_t size) const override { default_copy_data(to, from, size); }
+  void copy_data(void* to, const void* from, size_t n) const override { default_copy_data(to, from, n); }
 } counting;
 
 extern "C" void install() { c10::SetCPUAllocator(&counting, 1); }
@@ -63,7 +63,7 @@ extern "C" long max_memory_allocated() { return peak; }
 extern "C" void reset_peak_memory() { peak = live.load(); }
 """
 
-# Sizes at which the model's state, the activations or the vocabulary take most of the memory, and one between them.
+# Sizes at which the model's state, the activations or the vocabulary take most memory, and one between.
 SIZES = {
     "wide": {"layers": 4, "hidden": 256, "heads": 4, "seq_len": 32, "micro_batch": 2, "vocab": 512},
     "long": {"layers": 4, "hidden": 128, "heads": 4, "seq_len": 128, "micro_batch": 8, "vocab": 256},
@@ -116,6 +116,7 @@ RUNS: list[tuple[int, str, str, dict[str, Any]]] = [
     (2, "neox", "mixed", {"tensor_parallel": 2, "accumulation": 2}),
     (3, "internlm", "mixed", {"engine": "fsdp", "checkpoint_activations": True, "optimizer": "lamb"}),
     (3, "neox", "mixed", {"pipeline": 3, "accumulation": 6}),
+    (2, "gpt2", "long", {"pipeline": 2, "accumulation": 20, "micro_batch": 2}),
     (3, "gpt2", "mixed", {"zero": 2, "bucket_mb": 1}),
     (4, "bert", "wide", {"pipeline": 2, "zero": 1, "accumulation": 2}),
     (4, "gpt2", "long", {"pipeline": 2, "tensor_parallel": 2, "accumulation": 2}),

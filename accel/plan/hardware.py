@@ -73,7 +73,7 @@ PROFILES = (
     Profile("Ascend910A", 32, "npu", bf16=False),
     Profile("Ascend910B", 64, "npu", host_memory_gb=1024),
 )
-_RULES = {
+_RULES: dict[str, tuple[type, dict[str, Any]]] = {
     "name": (str, {}),
     "memory_gb": (float, {"above": 0, "below": 1e6}),
     "backend": (str, {"choices": ("cuda", "npu")}),

@@ -11,6 +11,11 @@ _DRAWN_ROWS = 8
 PIPELINE_ROUND = 8
 
 
+def pipeline_rounds(micro_batches: int, stages: int) -> int:
+    """How many times a pipeline fills and drains in a step."""
+    return -(-micro_batches // (PIPELINE_ROUND * stages))
+
+
 def stage_blocks(architecture: Architecture, stages: int) -> list[range]:
     """The blocks of each stage. The head's work counts towards the last, and every stage has a block."""
     layers = architecture.layers
@@ -25,7 +30,7 @@ def stage_blocks(architecture: Architecture, stages: int) -> list[range]:
         def slowest(last: int) -> tuple[int, int]:
             return max(last * block + head, -(-(layers - last) // (stages - 1)) * block), -last
 
-        last = min(range(1, layers - stages + 2), key=slowest)
+        last = min(range(1, -(-layers // stages) + 1), key=slowest)
         each, spare = divmod(layers - last, stages - 1)
         # Spare blocks go late: early stages hold the embedding and the most micro-batches.
         counts = [each] * (stages - 1 - spare) + [each + 1] * spare + [last]

@@ -60,7 +60,7 @@ def _choose_kernel(draft: Draft, rule: str) -> None:
             )
         return
     offloaded = _is_offloaded(draft)
-    passed_over = []
+    passed_over: list[str] = []
     for kernel in (*(_HOST_KERNELS if offloaded else draft.capabilities.optimizer_kernels), _OURS):
         problem = _why_not(draft, kernel)
         if not problem:

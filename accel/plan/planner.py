@@ -35,6 +35,8 @@ def make_plan(request: Request, machine: Machine, shape: ModelShape | None = Non
     draft = Draft(request, machine, shape)
     simulation = "; a simulation on the CPU" * machine.capabilities.simulated
     draft.choose("backend", machine.backend, machine.backend_reason + simulation)
+    if machine.profile:
+        draft.no_effect("--for gives the backend", "backend")
     check_ranks(draft)
     choose_precision(draft)
     choose_mesh(draft)

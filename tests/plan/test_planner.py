@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from accel.backends.capabilities import Library
 from accel.errors import SettingsError
+from accel.plan.hardware import machine_for
 from accel.plan.machine import describe
 from tests.plan.facts import NO_DEEPSPEED, SMALL, cards, cpu, plan, refusal, said, settings_in
 
@@ -196,6 +197,12 @@ def test_the_schedule_does_not_depend_on_the_ranks():
 )
 def test_no_setting_is_silently_without_effect(idle):
     assert f"--{next(iter(idle)).replace('_', '-')} has no effect: " in said(plan(**idle))
+
+
+def test_other_hardware_overrides_the_backend_and_the_processes():
+    made = plan(machine_for("8xA100"), backend="npu", nproc=2)
+    assert (made.backend, made.world_size) == ("cuda", 8)
+    assert "--backend has no effect" in said(made) and "--nproc has no effect" in said(made)
 
 
 def test_a_plan_prints_copies_and_becomes_json():

@@ -13,7 +13,7 @@ from accel.plan.values import flag
 
 def way_to_fit(start: Draft, current: Settings, shape: ModelShape) -> str:
     """Other settings that fit these devices, or else the number of devices that is needed."""
-    for fixed in (LAYOUT, ()):
+    for fixed in (LAYOUT, _kept(start)):
         if found := cheapest(start, shape, fixed, ""):
             return f"It fits in {format_bytes(found[1].peak)} with {_flags(found[0].settings, current)}."
     machine = start.machine
@@ -23,9 +23,14 @@ def way_to_fit(start: Draft, current: Settings, shape: ModelShape) -> str:
     if needed is None:
         return f"No layout fits on up to {MAX_DEVICES:,} of these. Use larger devices, or a smaller model."
     larger = _on_devices(start, needed)
-    found = cheapest(larger, shape, (), "")
+    found = cheapest(larger, shape, _kept(start), "")
     how = f", with {_flags(found[0].settings, Settings(zero=0))}" if found else ""
     return f"No layout fits on {machine.world_size}. It needs {needed:,} devices like these{how}."
+
+
+def _kept(start: Draft) -> tuple[str, ...]:
+    """Advice on memory never turns recomputation off."""
+    return ("checkpoint_activations",) if start.settings.checkpoint_activations else ()
 
 
 def _flags(settings: Settings, current: Settings) -> str:
@@ -33,9 +38,7 @@ def _flags(settings: Settings, current: Settings) -> str:
     for name in (*LAYOUT, "micro_batch"):
         value = getattr(settings, name)
         if value != getattr(current, name):
-            words.append(
-                flag(name if value else f"no_{name}") if isinstance(value, bool) else f"{flag(name)} {value}"
-            )
+            words.append(flag(name) if value is True else f"{flag(name)} {value}")
     if current.accumulation and settings.micro_batch != current.micro_batch:
         words.append(f"--accumulation {settings.accumulation}")
     return " ".join(words)
@@ -56,7 +59,7 @@ def _devices_needed(start: Draft, shape: ModelShape) -> int | None:
     per_node, have = start.machine.device_count, start.machine.world_size
 
     def fits(count: int) -> bool:
-        return any(fitting(_on_devices(start, count), shape, (), ""))
+        return any(fitting(_on_devices(start, count), shape, _kept(start), ""))
 
     for count in range(have + 1, per_node + 1):
         if fits(count):

@@ -8,6 +8,7 @@ from accel.plan.fit.activations import Activations, activations
 from accel.plan.fit.share import Share, shares
 from accel.plan.fit.state import model_state
 from accel.plan.fit.traffic import traffic
+from accel.plan.layout import pipeline_rounds
 from accel.plan.machine import Machine
 from accel.plan.settings import Settings
 from accel.plan.shape import ModelShape
@@ -135,8 +136,7 @@ def _on_rank(
 
 
 def _pipeline_buffers(settings: Settings, share: Share) -> int:
-    """Hidden tensors: one for every micro-batch from each neighbour, and those sent and not yet answered."""
-    neighbours = 2 - share.first - share.last
-    return neighbours * max(settings.accumulation or 1, settings.pipeline) + (share.depth + 1) * (
-        not share.last
-    )
+    """Hidden tensors: one from each neighbour for every micro-batch of a round, and those just sent."""
+    passes = max(settings.accumulation or 1, settings.pipeline)
+    in_round = -(-passes // pipeline_rounds(passes, settings.pipeline))
+    return (2 - share.first - share.last) * in_round + (share.depth + 1) * (not share.last)

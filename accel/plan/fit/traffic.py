@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
-from accel.plan.layout import stage_blocks
+from accel.plan.layout import pipeline_rounds, stage_blocks
 from accel.plan.machine import Machine
 from accel.plan.settings import Settings
 from accel.plan.shape import ModelShape
 
 # Arithmetic operations that take as long as moving one byte: about 150 TFLOP/s against 150, 15 and 10 GB/s.
 _INSIDE_NODE, _BETWEEN_NODES, _TO_HOST = 1_000, 10_000, 15_000
+# The same for updating one parameter on the host, which a node's ranks share: about 10⁹ a second.
+_HOST_UPDATE = 150_000
 # A pass over fewer tokens than this leaves a device about half idle.
 _BUSY_TOKENS = 512
 
@@ -71,12 +73,11 @@ def cost(settings: Settings, machine: Machine, shape: ModelShape) -> float:
     sent = traffic(settings, machine, shape)
     link = _BETWEEN_NODES if machine.world_size > machine.local_size else _INSIDE_NODE
     # A pipeline idles while it fills and drains.
-    stretch = (max(passes, stages) + stages - 1) / passes
-    return (
-        (work + sent.tensor * _INSIDE_NODE) * stretch
-        + (sent.data + sent.pipeline) * link
-        + sent.host * _TO_HOST
-    )
+    stretch = (max(passes, stages) + pipeline_rounds(passes, stages) * (stages - 1)) / passes
+    on_host = sent.host * _TO_HOST
+    if settings.offload in ("optimizer", "all"):
+        on_host += shape.trainable * machine.local_size / machine.world_size * _HOST_UPDATE
+    return (work + sent.tensor * _INSIDE_NODE) * stretch + (sent.data + sent.pipeline) * link + on_host
 
 
 def _rows(settings: Settings, ranks: int) -> int:
