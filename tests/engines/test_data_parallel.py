@@ -163,12 +163,36 @@ def routed(engine_name):
     return engine.state_dict()
 
 
-ROUTED = [("ddp",), ("ddp-delayed",), ("fsdp",), ("zero0",)]
+ROUTED = [("ddp",), ("ddp-delayed",), ("fsdp",), ("zero0",), ("zero1",), ("zero2",), ("zero2-offload",)]
 
 
 @pytest.mark.parametrize("case", ROUTED, ids="-".join)
 def test_ranks_may_use_different_parameters(case):
     torch.testing.assert_close(on_each_rank(routed, 2, ROUTED, case)[0], routed("single"))
+
+
+class Reordered(nn.Module):
+    """The gradients of `a` and `b` arrive in an order that depends on the row."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Parameter(torch.ones(4)), nn.Parameter(torch.ones(4))
+
+    def forward(self, row):
+        if row.item() > 0:
+            return (self.a * row).sum() + (self.b * 3).sum()
+        return (self.b * 3).sum() + (self.a * row).sum()
+
+
+def reordered(stage):
+    engine = accel.prepare(Reordered, optimizer=sgd, precision="fp32", zero=stage)
+    engine.train_step(engine.shard(torch.tensor([[4.0], [-2.0]])), lambda model, row: model(row))
+    return {name: weight.tolist() for name, weight in engine.state_dict().items()}
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_gradients_may_arrive_in_another_order_on_each_rank(stage):
+    assert on_each_rank(reordered, 2, [(2,), (3,)], (stage,))[0] == {"a": [0] * 4, "b": [-2] * 4}
 
 
 def count_reductions():

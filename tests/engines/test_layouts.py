@@ -20,6 +20,7 @@ LAYOUTS = {
     "both": {"pipeline": 2, "tensor_parallel": 2},
     "three-stages": {"pipeline": 3},
     "fsdp": {"engine": "fsdp"},
+    "zero2": {"zero": 2},
     "zero3": {"zero": 3},
 }
 # Settings of the model, and of the engine.
@@ -54,6 +55,8 @@ CASES = {
                 ("bert", "multitask", "plain"),
             ]
         ),
+        # One row takes other kernels than two do, and so gives its gradients in another order.
+        *every_family("zero2"),
         ("gpt2", None, "fsdp", "soft-prompt"),
         ("bert", "classify", "zero3", "soft-prompt"),
     ],

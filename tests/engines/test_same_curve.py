@@ -34,7 +34,7 @@ def transformers_gpt2():
 
 def transformers_loss(model, batch):
     logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
-    return {"loss": F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten())}
+    return F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten())
 
 
 MODELS = {"net": (Net, token_loss), "transformers": (transformers_gpt2, transformers_loss)}

@@ -14,6 +14,7 @@ from accel.backends.ranks import current_ranks
 from accel.checkpoint.region import Region, even_share
 from accel.engines.deepspeed.config import engine_config
 from accel.engines.deepspeed.leaves import gather_blocks_whole
+from accel.engines.deepspeed.ordering import GradientGate
 from accel.engines.deepspeed.partitions import OptimizerPartitions, ParameterPartitions, Partitions
 from accel.engines.pieces import Piece
 from accel.engines.scope import cast_norm_inputs
@@ -85,6 +86,8 @@ class DeepSpeedEngine(SingleEngine):
             gather_blocks_whole(self._library, self.model)
         source.move_buffers(self.hw.device)
         self._initialize(self.model)
+        if stage >= 2 and self.world_size > 1:
+            GradientGate(self._engine.optimizer, [source[name] for name in source.trainable], stage)
         kind = ParameterPartitions if stage == 3 else OptimizerPartitions
         partitions = self._partitions = kind(self._engine.optimizer, self.rank, self.world_size)
 
@@ -140,6 +143,10 @@ class DeepSpeedEngine(SingleEngine):
     def _update(self, divisor: float) -> StepReport:
         self._divisor = divisor
         self._report: StepReport | None = None
+        if self.plan.settings.zero == 1 and self._may_skip_parameters:
+            # Stage 1 reduces the gradients that are there, which must be the same ones on every rank.
+            for parameter in (self._source[name] for name in self._source.trainable):
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         self._engine.step()
         # On an overflow DeepSpeed does not call the optimizer.
         if self._report is None:

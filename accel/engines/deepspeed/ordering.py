@@ -1,0 +1,44 @@
+"""Makes every rank hand its gradients to ZeRO 2 and 3 in the same order.
+
+DeepSpeed fills its buckets as gradients arrive and sums them by position. Arrival depends on the graph,
+which can depend on the rows, and ranks that differ would silently add up different parameters' gradients.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+
+class GradientGate:
+    """Lets gradients through from the last parameter to the first, holding back any that come early."""
+
+    def __init__(self, zero: Any, parameters: list[nn.Parameter], stage: int) -> None:
+        self._order = parameters[::-1]
+        # Another rank may have used what this one did not. Under stage 3 their gathers would differ too.
+        self._fill_missing = stage == 2
+        self._next = 0
+        self._arrived: set[int] = set()
+        self._reduce = zero.reduce_ready_partitions_and_remove_grads
+        self._epilogue = zero.overlapping_partition_gradients_reduce_epilogue
+        # Stage 2 also takes the number of the parameter's group, and there is one group.
+        self._group = (0,) if stage == 2 else ()
+        zero.reduce_ready_partitions_and_remove_grads = self._arrive
+        zero.overlapping_partition_gradients_reduce_epilogue = self._end_pass
+
+    def _arrive(self, parameter: nn.Parameter, *group: int) -> None:
+        self._arrived.add(id(parameter))
+        while self._next < len(self._order) and id(self._order[self._next]) in self._arrived:
+            self._reduce(self._order[self._next], *self._group)
+            self._next += 1
+
+    def _end_pass(self) -> None:
+        for parameter in self._order[self._next :]:
+            if id(parameter) not in self._arrived:
+                if not self._fill_missing:
+                    continue
+                parameter.grad = torch.zeros_like(parameter)
+            self._reduce(parameter, *self._group)
+        self._next = 0
+        self._arrived.clear()
+        self._epilogue()
