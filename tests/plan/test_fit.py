@@ -13,6 +13,7 @@ from tests.plan.facts import NO_DEEPSPEED, cards, cpu, gpt, plan, settings_in
 GPT_1B = gpt(2048, 20, 16, 1024, 50257)
 GPT_6B = gpt(3072, 53, 16, 1024, 50257)
 GPT_18B = gpt(4096, 90, 16, 1024, 50257)
+GPT_76B = gpt(10240, 60, 16, 1024, 50257)
 GPT_454B = gpt(20480, 90, 128, 1024, 50257)
 
 
@@ -96,11 +97,11 @@ def test_a_layout_that_does_not_fit_is_refused_with_one_that_does(asked):
 
 
 def test_it_says_how_many_devices_are_needed():
-    made = plan(machine_for("8xV100"), GPT_454B, batch=64)
+    made = plan(machine_for("8xV100"), GPT_76B, batch=64)
     needed = int(re.search(r"needs ([\d,]+) devices", made.way_to_fit)[1].replace(",", ""))
     assert made.to_json()["fits"] is False
-    assert plan(machine_for(f"{needed}xV100"), GPT_454B, batch=64).memory.has_headroom
-    assert not plan(machine_for(f"{needed - 8}xV100"), GPT_454B, batch=64).memory.has_headroom
+    assert plan(machine_for(f"{needed}xV100"), GPT_76B, batch=64).memory.has_headroom
+    assert not plan(machine_for(f"{needed - 8}xV100"), GPT_76B, batch=64).memory.has_headroom
 
 
 def test_a_huge_model_on_a_cpu_is_refused_with_its_need():

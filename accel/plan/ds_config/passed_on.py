@@ -9,6 +9,7 @@ from accel.plan.plan import Choice
 from accel.plan.shape import ModelShape
 
 _REDUCE_BUCKET = "zero_optimization.reduce_bucket_size"
+_GATHER_BUCKET = "zero_optimization.allgather_bucket_size"
 _ALLOCATED = ("reduce_bucket_size", "allgather_bucket_size")
 
 
@@ -32,6 +33,9 @@ def choose_passed_on(draft: Draft) -> dict[str, Choice]:
             )
         else:
             chosen[key] = Choice(value, "passed on to DeepSpeed")
+    if _GATHER_BUCKET in chosen and chosen[_GATHER_BUCKET].value % 2:
+        odd = chosen[_GATHER_BUCKET]
+        chosen[_GATHER_BUCKET] = Choice(odd.value + 1, f"{odd.reason}; DeepSpeed needs it even")
     for key, reason in idle.items():
         draft.idle.setdefault(reason, []).append(f"{key} in {config.name}")
     return chosen
