@@ -275,7 +275,9 @@ def test_overflowed_logit_spoils_its_own_row(poison):
 @pytest.mark.parametrize(
     "frozen", [slice(0), slice(1, None), slice(1, None, 2)], ids=["none", "all", "weights"]
 )
-def test_block_in_each_form(norm_first, frozen, either_product):
+@pytest.mark.parametrize("lean_from", [0, math.inf], ids=["lean", "keeping all"])
+def test_block_in_each_form(norm_first, frozen, lean_from, either_product, monkeypatch):
+    monkeypatch.setattr(block, "LEAN_FROM", lean_from)
     arguments = block_inputs(60, 12, 7)
     arguments[frozen] = [tensor.detach() for tensor in arguments[frozen]]
     form = {"lengths": (9, 51), "causal": norm_first, "norm_first": norm_first, "approximate": "none"}

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,9 @@ from torch import Tensor
 from accel.backends.cpu.attention import LARGEST_HEAD
 from accel.backends.cpu.library import address, first_order, run, takes
 from accel.backends.cpu.products import FEWEST_ROWS
+
+# Tokens times the MLP's width. From here on memory matters more than the 1% that recomputing costs.
+LEAN_FROM = 2**21
 
 
 def transformer_block(
@@ -34,39 +37,57 @@ def transformer_block(
         return NotImplemented
     if tokens < FEWEST_ROWS or min(lengths) < 0 or max(lengths) * width > LARGEST_HEAD * heads:
         return NotImplemented
-    sizes = (tokens, width, mlp, heads, causal, norm_first, approximate == "tanh", len(lengths))
-    return _Block.apply(sizes, array("q", accumulate(lengths, initial=0)), eps, hidden, *weights)
+    lean = tokens * mlp >= LEAN_FROM
+    form = _Form(tokens, width, mlp, heads, causal, norm_first, approximate == "tanh", lean, len(lengths))
+    return _Block.apply(form, array("q", accumulate(lengths, initial=0)), eps, hidden, *weights)
+
+
+class _Form(NamedTuple):
+    """The first fields of the kernel's `Form`."""
+
+    tokens: int
+    width: int
+    mlp: int
+    heads: int
+    causal: bool
+    norm_first: bool
+    by_tanh: bool
+    lean: bool
+    rows: int
+
+    def floats_a_token(self) -> tuple[int, int]:
+        """In the kernel's `kept`, and in the forward pass's `work`."""
+        recomputed = (1 + self.norm_first) * self.width + self.mlp if self.lean else 0
+        return 7 * self.width + 2 * self.mlp - recomputed, recomputed
+
+    def filled(self, starts: array, tensors: list[Tensor | None]) -> array:
+        addresses = [0 if tensor is None else address(tensor) for tensor in tensors]
+        return array("q", [*self, starts.buffer_info()[0], *addresses])
 
 
 class _Block(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sizes: tuple[int, ...], starts: array, eps: float, *inputs: Tensor) -> Tensor:
-        tokens, width, mlp = sizes[:3]
+    def forward(ctx: Any, form: _Form, starts: array, eps: float, *inputs: Tensor) -> Tensor:
         x, *weights = (tensor.contiguous() for tensor in inputs)
-        kept, y = x.new_empty(tokens, 7 * width + 2 * mlp), torch.empty_like(x)
-        form = _form(sizes, starts, [*weights, *[None] * len(weights)])
-        run("block_forward", form.buffer_info()[0], eps, x, kept, y)
+        kept, work = (
+            x.new_empty(form.tokens, floats) if floats else None for floats in form.floats_a_token()
+        )
+        y, fields = torch.empty_like(x), form.filled(starts, [*weights, *[None] * len(weights)])
+        run("block_forward", fields.buffer_info()[0], eps, kept, work, x, y)
         ctx.save_for_backward(kept, *inputs)
-        ctx.options = (sizes, starts, eps)
+        ctx.options = (form, starts, eps)
         return y
 
     @staticmethod
     @first_order
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         kept, x, *weights = (tensor.contiguous() for tensor in ctx.saved_tensors)
-        sizes, starts, eps = ctx.options
-        tokens, width, mlp = sizes[:3]
+        form, starts, eps = ctx.options
         gradients = [
             torch.empty_like(weight) if wanted else None
             for weight, wanted in zip(weights, ctx.needs_input_grad[4:], strict=True)
         ]
-        dx, work = torch.empty_like(x), x.new_empty(tokens, width + max(mlp, 3 * width))
-        form = _form(sizes, starts, [*weights, *gradients])
-        run("block_backward", form.buffer_info()[0], eps, x, kept, dy.contiguous(), work, dx)
+        dx, fields = torch.empty_like(x), form.filled(starts, [*weights, *gradients])
+        work = x.new_empty(form.tokens, form.floats_a_token()[1] + form.width + max(form.mlp, 3 * form.width))
+        run("block_backward", fields.buffer_info()[0], eps, kept, work, x, dy.contiguous(), dx)
         return None, None, None, dx, *gradients
-
-
-def _form(sizes: tuple[int, ...], starts: array, tensors: list[Tensor | None]) -> array:
-    """The kernel's `Form`."""
-    addresses = [0 if tensor is None else address(tensor) for tensor in tensors]
-    return array("q", [*sizes, starts.buffer_info()[0], *addresses])

@@ -20,7 +20,7 @@ SWITCH = "ACCEL_CPU_KERNELS"
 _SIGNATURES = {
     "attention": "pd",
     "block_backward": "pdppppp",
-    "block_forward": "pdppp",
+    "block_forward": "pdpppp",
     "cross_entropy_rows": "iipppp",
     "gelu": "iippp",
     "lamb_measure": "ippppddddp",

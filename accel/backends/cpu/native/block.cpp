@@ -12,7 +12,7 @@ typedef Parameters<float>::Layer LayerGradient;
 
 // Python fills one as 64-bit integers, in this order. `starts` has one entry more than there are rows.
 struct Form {
-  i64 tokens, width, mlp, heads, causal, norm_first, by_tanh, rows;
+  i64 tokens, width, mlp, heads, causal, norm_first, by_tanh, lean, rows;
   const i64* starts;
   Parameters<const float> parameters;
   Parameters<float> gradients;
@@ -21,13 +21,20 @@ struct Form {
 struct Block : Form {
   i64 threads;
   double eps;
-  // Kept for the backward pass, 7 * width + 2 * mlp floats for each token. Beside each norm is its output
-  // where the norm comes first, and its input where it comes last.
-  float *kept, *beside_attention_norm = kept, *qkv = kept + size(), *seen = kept + 4 * size(),
-               *middle = kept + 5 * size(), *beside_mlp_norm = kept + 6 * size(), *slope = kept + 7 * size(),
-               *activated = slope + tokens * mlp;
+  // Python sizes both by the same list. `kept` lasts until the backward pass, and `work` for this call.
+  float *kept, *work;
+  float *qkv = take(kept, 3 * width), *seen = take(kept, width), *raised = take(kept, mlp);
+  // The sums with the residual. Where norms come first, the second is the block's output.
+  float *first_sum = take(kept, width), *second_sum = take(kept, norm_first ? 0 : width);
+  // A `lean` block computes these again, which is cheap and keeps two fifths less.
+  float *attention_input = take(lean ? work : kept, norm_first ? width : 0);
+  float *mlp_input = take(lean ? work : kept, width), *activated = take(lean ? work : kept, mlp);
   int status = DONE;
 
+  float* take(float*& from, i64 floats_a_token) const {
+    from += tokens * floats_a_token;
+    return from - tokens * floats_a_token;
+  }
   i64 size() const { return tokens * width; }
 
   void norm(Layer layer, const float* x, float* y) {
@@ -77,61 +84,72 @@ struct Block : Form {
     linear_back(parameters.qkv, gradients.qkv, 3 * width, width, x, wide, dx);
   }
 
-  void expand(const float* x, const float* residual, float* y) {
-    linear(parameters.up, mlp, width, x, slope);
-    gelu_and_slope(threads, tokens * mlp, by_tanh, slope, activated);
+  // Unless the block is lean, `raised` is left holding the activation's slope.
+  void expand(const float* residual, float* y) {
+    linear(parameters.up, mlp, width, mlp_input, raised);
+    if (lean)
+      gelu(threads, tokens * mlp, by_tanh, raised, nullptr, activated);
+    else
+      gelu_and_slope(threads, tokens * mlp, by_tanh, raised, activated, nullptr, raised);
     linear(parameters.down, width, mlp, activated, y);
     add_to(threads, size(), y, residual);
   }
-  void expand_back(const float* x, const float* dy, float* wide, float* dx) {
-    linear_back(parameters.down, gradients.down, width, mlp, activated, dy, wide);
-    multiply_by(threads, tokens * mlp, wide, slope);
-    linear_back(parameters.up, gradients.up, mlp, width, x, wide, dx);
+  void expand_back(const float* dy, float* wide, float* dx) {
+    linear_back(parameters.down, {}, width, mlp, nullptr, dy, wide);
+    if (lean)
+      gelu_and_slope(threads, tokens * mlp, by_tanh, raised, activated, wide, wide);
+    else
+      multiply_by(threads, tokens * mlp, wide, raised);
+    linear_back(parameters.up, gradients.up, mlp, width, mlp_input, wide, dx);
+    linear_back(parameters.down, gradients.down, width, mlp, activated, dy, nullptr);
   }
 
   void forward(const float* x, float* y) {
     if (norm_first) {
-      norm(parameters.attention_norm, x, beside_attention_norm);
-      attention(beside_attention_norm, x, middle);
-      norm(parameters.mlp_norm, middle, beside_mlp_norm);
-      expand(beside_mlp_norm, middle, y);
+      norm(parameters.attention_norm, x, attention_input);
+      attention(attention_input, x, first_sum);
+      norm(parameters.mlp_norm, first_sum, mlp_input);
+      expand(first_sum, y);
     } else {
-      attention(x, x, beside_attention_norm);
-      norm(parameters.attention_norm, beside_attention_norm, middle);
-      expand(middle, middle, beside_mlp_norm);
-      norm(parameters.mlp_norm, beside_mlp_norm, y);
+      attention(x, x, first_sum);
+      norm(parameters.attention_norm, first_sum, mlp_input);
+      expand(mlp_input, second_sum);
+      norm(parameters.mlp_norm, second_sum, y);
     }
   }
 
-  void backward(const float* x, const float* dy, float* work, float* dx) {
-    float *d_sum = work, *wide = work + size();
+  void backward(const float* x, const float* dy, float* dx) {
+    float *d_sum = take(work, width), *wide = take(work, most(mlp, 3 * width));
     if (norm_first) {
-      expand_back(beside_mlp_norm, dy, wide, dx);
-      norm_back(parameters.mlp_norm, gradients.mlp_norm, middle, dx, d_sum);
+      if (lean) norm(parameters.mlp_norm, first_sum, mlp_input);
+      expand_back(dy, wide, dx);
+      norm_back(parameters.mlp_norm, gradients.mlp_norm, first_sum, dx, d_sum);
       add_to(threads, size(), d_sum, dy);
-      attention_back(beside_attention_norm, d_sum, wide, dx);
+      if (lean) norm(parameters.attention_norm, x, attention_input);
+      attention_back(attention_input, d_sum, wide, dx);
       norm_back(parameters.attention_norm, gradients.attention_norm, x, dx, dx);
     } else {
-      norm_back(parameters.mlp_norm, gradients.mlp_norm, beside_mlp_norm, dy, d_sum);
-      expand_back(middle, d_sum, wide, dx);
+      norm_back(parameters.mlp_norm, gradients.mlp_norm, second_sum, dy, d_sum);
+      if (lean) norm(parameters.attention_norm, first_sum, mlp_input);
+      expand_back(d_sum, wide, dx);
       add_to(threads, size(), dx, d_sum);
-      norm_back(parameters.attention_norm, gradients.attention_norm, beside_attention_norm, dx, d_sum);
+      norm_back(parameters.attention_norm, gradients.attention_norm, first_sum, dx, d_sum);
       attention_back(x, d_sum, wide, dx);
     }
     add_to(threads, size(), dx, d_sum);
   }
 };
 
-KERNEL block_forward(i64 threads, const Form* form, double eps, const float* x, float* kept, float* y) {
-  Block block{*form, threads, eps, kept};
+KERNEL block_forward(i64 threads, const Form* form, double eps, float* kept, float* work, const float* x,
+                     float* y) {
+  Block block{*form, threads, eps, kept, work};
   block.forward(x, y);
   return block.status;
 }
 
-// `work` has width + max(mlp, 3 * width) floats for each token.
-KERNEL block_backward(i64 threads, const Form* form, double eps, const float* x, float* kept, const float* dy,
-                      float* work, float* dx) {
-  Block block{*form, threads, eps, kept};
-  block.backward(x, dy, work, dx);
+KERNEL block_backward(i64 threads, const Form* form, double eps, float* kept, float* work, const float* x,
+                      const float* dy, float* dx) {
+  Block block{*form, threads, eps, kept, work};
+  block.backward(x, dy, dx);
   return block.status;
 }

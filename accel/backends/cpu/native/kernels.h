@@ -13,10 +13,13 @@ KERNEL norm_forward(i64 threads, i64 rows, i64 width, i64 centred, double eps, c
 KERNEL norm_backward(i64 threads, i64 rows, i64 width, i64 centred, double eps, const float* x,
                      const float* weight, const float* dy, float* dx, float* dweight, float* dbias);
 
-// y = gelu(x), and x becomes the derivative there.
-void gelu_and_slope(i64 threads, i64 length, bool by_tanh, float* x, float* y);
-void add_to(i64 threads, i64 length, float* x, const float* other);
+// Given `dy`, `out` is the gradient of `x`.
+KERNEL gelu(i64 threads, i64 length, i64 by_tanh, const float* x, const float* dy, float* out);
+// y = gelu(x), and dx = dy times its slope. A null `dy` stands for ones.
+void gelu_and_slope(i64 threads, i64 length, bool by_tanh, const float* x, float* y, const float* dy,
+                    float* dx);
 void multiply_by(i64 threads, i64 length, float* x, const float* other);
+void add_to(i64 threads, i64 length, float* x, const float* other);
 
 // [batch, heads, rows, features], with features adjacent.
 template <class Element>

@@ -50,24 +50,25 @@ static void gated(i64 threads, i64 length, const float* x, const float* dy, floa
   });
 }
 
-// Given `dy`, `out` is the gradient of `x`.
 KERNEL gelu(i64 threads, i64 length, i64 by_tanh, const float* x, const float* dy, float* out) {
   (by_tanh ? gated<tanh_gate> : gated<normal_gate>)(threads, length, x, dy, out);
   return DONE;
 }
 
 template <Gate gate_of(vec)>
-static void gated_and_slope(i64 threads, i64 length, float* x, float* y) {
+static void gated_and_slope(i64 threads, i64 length, const float* x, float* y, const float* dy, float* dx) {
   in_parallel(threads, length, [=](i64 i, i64 n) {
     vec v = load(x + i, n);
     Gate gate = gate_of(v);
     store(y + i, v * gate.value, n);
-    store(x + i, gate.value + v * gate.slope, n);
+    vec slope = gate.value + v * gate.slope;
+    store(dx + i, dy ? load(dy + i, n) * slope : slope, n);
   });
 }
 
-void gelu_and_slope(i64 threads, i64 length, bool by_tanh, float* x, float* y) {
-  (by_tanh ? gated_and_slope<tanh_gate> : gated_and_slope<normal_gate>)(threads, length, x, y);
+void gelu_and_slope(i64 threads, i64 length, bool by_tanh, const float* x, float* y, const float* dy,
+                    float* dx) {
+  (by_tanh ? gated_and_slope<tanh_gate> : gated_and_slope<normal_gate>)(threads, length, x, y, dy, dx);
 }
 
 void add_to(i64 threads, i64 length, float* x, const float* other) {
