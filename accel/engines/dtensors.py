@@ -1,5 +1,7 @@
 """The local part of a distributed tensor."""
 
+from typing import cast
+
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -7,7 +9,7 @@ from accel.checkpoint.region import Region, even_share
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor
+    return cast(DTensor, tensor.detach()).to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def local_region(tensor: Tensor) -> Region:

@@ -9,7 +9,7 @@ from torch import Tensor
 from accel.engines import world
 from accel.errors import ModelError, SettingsError
 
-_REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}
+_REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}
 
 
 def loss_of(result: Any) -> Tensor:

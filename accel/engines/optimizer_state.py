@@ -96,9 +96,8 @@ def restore(checkpoint: Checkpoint, updater: Updater, settings: Settings) -> Non
     for group, values in zip(optimizer.param_groups, saved["groups"], strict=False):
         group.update(values)
     for piece in updater.pieces:
-        master, group = piece.master, groups.get(id(piece.master))
+        master, group = piece.master, groups.get(id(piece.master), {})
         for slot, entry in saved["slots"].get(piece.name, {}).items() if group else ():
-            assert group is not None
             key, value = state_key(piece.name, slot), entry.get("value")
             # torch's own kernels count steps in a tensor, which the fused ones keep on the device.
             on_device = bool(group.get("fused") or group.get("capturable"))
