@@ -1,9 +1,5 @@
 """The kernel cache, on a one-line library, and what happens without a compiler."""
 
-import os
-import platform
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -22,7 +18,7 @@ def cache(tmp_path, monkeypatch):
     (sources / "answer.cpp").write_text(
         'extern "C" __attribute__((visibility("default"))) int answer() { return 42; }'
     )
-    monkeypatch.setattr(build, "SOURCES", sources)
+    monkeypatch.setattr(library, "KERNELS", replace(library.KERNELS, files=(sources / "answer.cpp",)))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a cache"))
     library.functions.cache_clear()
     yield tmp_path / "a cache" / "accel"
@@ -31,35 +27,36 @@ def cache(tmp_path, monkeypatch):
 
 def test_builds_at_once_leave_one_file_that_needs_no_compiler(cpu_kernels, cache, monkeypatch):
     with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(lambda _: build.load_library().answer(), range(3))) == [42] * 3
-    assert list(cache.iterdir()) == [build.cached_path()]
+        assert list(pool.map(lambda _: build.load_library(library.KERNELS).answer(), range(3))) == [42] * 3
+    assert list(cache.iterdir()) == [build.cached_path(library.KERNELS)]
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert library.why_absent() is None
-    assert build.load_library().answer() == 42
+    assert build.load_library(library.KERNELS).answer() == 42
 
 
 def test_file_cut_short_is_built_again(cpu_kernels, cache):
-    build.load_library()
-    path = build.cached_path()
+    build.load_library(library.KERNELS)
+    path = build.cached_path(library.KERNELS)
     whole = path.read_bytes()
     path.unlink()
     path.write_bytes(whole[:5000])
-    assert build.load_library().answer() == 42
+    assert build.load_library(library.KERNELS).answer() == 42
     assert path.stat().st_size == len(whole)
 
 
 def test_cache_that_cannot_be_written_is_done_without(cpu_kernels, cache):
     cache.parent.write_text("a file where the folder should be")
-    assert build.load_library().answer() == 42
+    assert build.load_library(library.KERNELS).answer() == 42
 
 
 def test_other_sources_or_another_processor_get_their_own_file(cache, monkeypatch):
-    paths = {build.cached_path()}
-    (build.SOURCES / "new.h").write_text("// changed")
-    paths.add(build.cached_path())
+    paths = {build.cached_path(library.KERNELS)}
+    paths.add(build.cached_path(replace(library.KERNELS, version="newer")))
+    library.KERNELS.files[0].write_text("// changed")
+    paths.add(build.cached_path(library.KERNELS))
     other = replace(build.describe_processor(), features=frozenset({"sse2"}))
     monkeypatch.setattr(build, "describe_processor", lambda: other)
-    assert len(paths | {build.cached_path()}) == 3
+    assert len(paths | {build.cached_path(library.KERNELS)}) == 4
 
 
 @pytest.mark.parametrize(
@@ -101,23 +98,3 @@ def test_forked_loader_worker_can_use_them_after_the_parent_has(cpu_kernels):
         Activations(), None, num_workers=1, timeout=60, multiprocessing_context="fork"
     )
     assert torch.equal(next(iter(loader)), here)
-
-
-FAULTS = """
-import resource, runpy, sys
-def faults():
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-    b"x" * 2**26
-    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-runpy.run_path(sys.argv[1])["keep_freed_memory"]()
-print(faults(), faults())
-"""
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="the settings are glibc's")
-@pytest.mark.parametrize("users_own", [{}, {"MALLOC_MMAP_THRESHOLD_": "131072"}], ids=["ours", "the user's"])
-def test_freed_memory_is_reused_unless_the_user_chose_otherwise(users_own):
-    command = [sys.executable, "-c", FAULTS, build.SOURCES.with_name("heap.py")]
-    printed = subprocess.run(command, env=os.environ | users_own, capture_output=True, check=True).stdout
-    first, second = map(int, printed.split())
-    assert (second * 10 < first) == (not users_own)

@@ -1,4 +1,4 @@
-"""Compiling the C++ kernels on first use, into a cache that ranks and machines can share."""
+"""Compiling C++ on first use, into a cache that ranks and machines can share."""
 
 import ctypes
 import hashlib
@@ -9,17 +9,22 @@ import shutil
 import subprocess
 import tempfile
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from accel.backends.cpu.processor import describe_processor
 
-SOURCES = Path(__file__).with_name("native")
-# No fast-math: NaN must spread, and sums must keep their order.
-FLAGS = (
-    *("-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fno-exceptions"),
-    *("-fopenmp", "-fPIC", "-shared", "-fvisibility=hidden"),
-)
 _SECONDS_ALLOWED = 300
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    # Sources and headers.
+    files: tuple[Path, ...]
+    flags: tuple[str, ...]
+    # Of whatever else it is compiled against.
+    version: str = ""
 
 
 class BuildError(Exception):
@@ -33,28 +38,28 @@ def compiler() -> list[str] | None:
     return next((command for command in candidates if shutil.which(command[0])), None)
 
 
-def cached_path() -> Path:
+def cached_path(target: Target) -> Path:
     """Named by all that decides the machine code, since one home folder may serve many kinds of processor."""
     processor = describe_processor()
-    facts = (FLAGS, platform.machine(), platform.libc_ver(), processor.name, sorted(processor.features))
-    digest = hashlib.sha256(repr(facts).encode())
-    for source in sorted([*SOURCES.glob("*.cpp"), *SOURCES.glob("*.h")]):
+    host = (platform.machine(), platform.libc_ver(), processor.name, sorted(processor.features))
+    digest = hashlib.sha256(repr((target.flags, target.version, host)).encode())
+    for source in target.files:
         digest.update(source.read_bytes())
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(cache, "accel", f"cpu-kernels-{digest.hexdigest()[:20]}.so").absolute()
+    return Path(cache, "accel", f"{target.name}-{digest.hexdigest()[:20]}.so").absolute()
 
 
-def load_library() -> ctypes.CDLL:
-    path = cached_path()
+def load_library(target: Target) -> ctypes.CDLL:
+    path = cached_path(target)
     with suppress(OSError):
         return _open_intact(path)
     # A cache that is read-only, full or mounted noexec only costs each process its own build.
     with suppress(OSError):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return _build(path)
+        return _build(target, path)
     try:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            return _build(Path(folder, path.name))
+            return _build(target, Path(folder, path.name))
     except OSError as error:
         raise BuildError(str(error)) from error
 
@@ -67,14 +72,24 @@ def _open_intact(path: Path) -> ctypes.CDLL:
     return ctypes.CDLL(str(path))
 
 
-def _build(path: Path) -> ctypes.CDLL:
+def _build(target: Target, path: Path) -> ctypes.CDLL:
     """Ranks that build at once each move a whole file into place, so none sees a part of another's."""
     command = compiler()
     if command is None:
         raise BuildError("no C++ compiler was found")
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, path.name)
-        command = [*command, *FLAGS, *map(str, sorted(SOURCES.glob("*.cpp"))), "-o", str(draft)]
+        sources = [str(file) for file in target.files if file.suffix == ".cpp"]
+        command = [
+            *command,
+            *sources,
+            *target.flags,
+            "-fPIC",
+            "-shared",
+            "-fvisibility=hidden",
+            "-o",
+            str(draft),
+        ]
         try:
             result = subprocess.run(
                 command,

@@ -5,16 +5,24 @@ import os
 import warnings
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from accel.backends.cpu.build import BuildError, cached_path, compiler, load_library
+from accel.backends.cpu.build import BuildError, Target, cached_path, compiler, load_library
 from accel.backends.cpu.processor import describe_processor
 from accel.errors import BackendError
 
 SWITCH = "ACCEL_CPU_KERNELS"
+_SOURCES = Path(__file__).with_name("native")
+KERNELS = Target(
+    "cpu-kernels",
+    (*sorted(_SOURCES.glob("*.cpp")), *sorted(_SOURCES.glob("*.h"))),
+    # No fast-math: NaN must spread, and sums must keep their order.
+    ("-std=c++17", "-O2", "-march=native", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp"),
+)
 
 # After the thread count: i is an integer, p an address and d a double.
 _SIGNATURES = {
@@ -47,7 +55,7 @@ def why_absent() -> str | None:
     """Why there will be no kernels, as far as can be told without building them."""
     if switched_off():
         return f"turned off by {SWITCH}"
-    return None if compiler() or os.path.exists(cached_path()) else "no C++ compiler was found"
+    return None if compiler() or os.path.exists(cached_path(KERNELS)) else "no C++ compiler was found"
 
 
 @cache
@@ -56,7 +64,7 @@ def functions() -> dict[str, Callable[..., int]]:
     if switched_off():
         return {}
     try:
-        library = load_library()
+        library = load_library(KERNELS)
     except BuildError as error:
         warnings.warn(
             f"accel's CPU kernels are not in use, so steps take longer: {error}. Install g++ or name a "
