@@ -67,7 +67,7 @@ def transformer_block(
 
     def attend(x: Tensor) -> Tensor:
         rows = F.linear(x, *qkv).unflatten(1, (heads, 3, -1)).permute(2, 1, 0, 3).split(list(lengths), 2)
-        seen = torch.cat([F.scaled_dot_product_attention(*row, is_causal=causal) for row in rows], 1)
+        seen = torch.cat([F.scaled_dot_product_attention(q, k, v, is_causal=causal) for q, k, v in rows], 1)
         return F.linear(seen.transpose(0, 1).flatten(1), *out)
 
     def expand(x: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ _SIGNATURES = {
     "swiglu_forward": "ippp",
     "use_sgemm": "p",
 }
-_TYPES = {"i": ctypes.c_int64, "p": ctypes.c_void_p, "d": ctypes.c_double}
+_TYPES: dict[str, Any] = {"i": ctypes.c_int64, "p": ctypes.c_void_p, "d": ctypes.c_double}
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
