@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from accel.backends import accelerator_for
+
 # Given this rank's parameters and a row of sums for each, returns the sums over all shards. Collective.
 SumOverShards = Callable[[Sequence[Tensor], Tensor], Tensor]
 
@@ -12,6 +14,9 @@ SumOverShards = Callable[[Sequence[Tensor], Tensor], Tensor]
 def squared_norms(tensors: Sequence[Tensor]) -> Tensor:
     if not tensors:
         return torch.zeros(0)
+    kernel = accelerator_for(tensors[0].device).kernel("squared_norms")
+    if kernel and (squares := kernel(tensors)) is not NotImplemented:
+        return squares
     if tensors[0].device.type == "cpu":
         # On the host a dot product is faster than a norm, and loses less over a long tensor.
         return torch.stack(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from accel.backends.base import Accelerator
 from accel.backends.capabilities import Capabilities
-from accel.backends.cpu import block, lamb, library, pointwise, products
+from accel.backends.cpu import block, library, pointwise, products, updates
 from accel.backends.cpu.attention import short_attention
 from accel.backends.cpu.heap import keep_freed_memory
 from accel.backends.cpu.processor import describe_processor
@@ -20,13 +20,14 @@ from accel.masks import Mask
 
 _KERNELS: tuple[Callable[..., Any], ...] = (
     block.transformer_block,
-    lamb.lamb_direction,
     pointwise.gelu,
     pointwise.layer_norm,
     pointwise.rms_norm,
     pointwise.rotary,
     pointwise.swiglu,
     products.cross_entropy_rows,
+    updates.lamb_direction,
+    updates.squared_norms,
 )
 _PRODUCTS = (products.linear, products.multiply_into)
 

@@ -39,6 +39,7 @@ _SIGNATURES = {
     "norm_backward": "iiidpppppp",
     "norm_forward": "iiidpppp",
     "rotary": "iiiipiiippiidp",
+    "squared_norms": "ipp",
     "swiglu_backward": "ippppp",
     "swiglu_forward": "ippp",
     "use_sgemm": "p",

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from accel.backends.cpu import lamb
+from accel.backends.cpu import updates
 from accel.optim import Lamb
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
@@ -25,8 +25,8 @@ def trained(dtype, threads=1, transposed=False, **options):
 
 @pytest.mark.parametrize("options", [{}, {"weight_decay": 0.1}, {"eps": 0.0, "betas": (0.5, 0.8)}], ids=str)
 def test_kernel_matches_the_multi_tensor_form_in_fp64(options, monkeypatch):
-    calls, run = [], lamb.run
-    monkeypatch.setattr(lamb, "run", lambda *arguments: (calls.append(arguments[0]), run(*arguments)))
+    calls, run = [], updates.run
+    monkeypatch.setattr(updates, "run", lambda *arguments: (calls.append(arguments[0]), run(*arguments)))
     expected = trained(torch.float64, **options)
     assert not calls
     torch.testing.assert_close(trained(torch.float32, **options), expected, check_dtype=False)
@@ -49,3 +49,13 @@ def test_autograd_notices_the_update():
     Lamb([weight]).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_squared_norms(threads):
+    torch.set_num_threads(threads)
+    tensors = [torch.randn(shape) for shape in [(), (2,), (4097,), (8192,), (1001, 999)]]
+    tensors += [torch.tensor([1.0, poison, 1.0]) for poison in (torch.nan, -torch.inf)]
+    expected = torch.stack([tensor.double().square().sum() for tensor in tensors]).float()
+    torch.testing.assert_close(updates.squared_norms(tensors), expected, rtol=5e-7, atol=0, equal_nan=True)
+    assert updates.squared_norms([torch.ones(4)[::2]]) is NotImplemented

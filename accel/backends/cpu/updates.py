@@ -1,11 +1,21 @@
-"""LAMB's update without temporaries, in two passes over memory."""
+"""The optimizers' passes over many tensors, without temporaries."""
 
+from array import array
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from accel.backends.cpu.library import run, takes
+from accel.backends.cpu.library import address, run, takes
+
+
+def squared_norms(tensors: Sequence[Tensor]) -> Tensor:
+    if not tensors or not takes(*tensors) or not all(map(Tensor.is_contiguous, tensors)):
+        return NotImplemented
+    spans = array("q", [field for tensor in tensors for field in (address(tensor), tensor.numel())])
+    squares = tensors[0].new_empty(len(tensors))
+    run("squared_norms", len(tensors), spans.buffer_info()[0], squares)
+    return squares
 
 
 def lamb_direction(
