@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor, contiguous_format
 
 from accel.checkpoint import manifest
@@ -19,16 +20,17 @@ from accel.checkpoint.region import Region
 from accel.errors import CheckpointError
 
 # Tensors pass through host memory on their way to a file; this bounds how many at once.
-_FILE_BYTES = 2**27
+_FILE_BYTES = 2**26
 
 
 @contextmanager
 def _writing(path: Path) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
         raise CheckpointError(
-            f"The checkpoint {path} could not be written: {error.strerror or error}. Earlier checkpoints are "
+            f"The checkpoint {path} could not be written: {cause}. Earlier checkpoints are "
             "untouched. Free some space, or save to another folder."
         ) from error
 
@@ -93,7 +95,10 @@ class PartWriter:
             )
         file = self._draft / self._file
         with _writing(self._path):
-            _write_durably(file, save(self._held))
+            save_file(self._held, file)
+            # safetensors may make it private, whatever the umask says.
+            file.chmod(self._draft.stat().st_mode & 0o666)
+            _sync_file(file)
             self._listing["files"][file.name] = {
                 "bytes": file.stat().st_size,
                 "sha256": manifest.file_digest(file),
@@ -109,9 +114,8 @@ def commit(path: Path, draft: Path, listings: list[dict[str, Any]], contents: di
         for key, entry in listing["tensors"].items():
             tensors.setdefault(key, {**entry, "parts": []})["parts"] += entry["parts"]
     with _writing(path):
-        _write_durably(
-            draft / manifest.NAME, manifest.encode({**contents, "files": files, "tensors": tensors})
-        )
+        (draft / manifest.NAME).write_bytes(manifest.encode({**contents, "files": files, "tensors": tensors}))
+        _sync_file(draft / manifest.NAME)
         _sync_folder(draft)
         if path.exists():
             _replace_in_place(path, draft, files)
@@ -136,10 +140,8 @@ def _replace_in_place(path: Path, draft: Path, files: Iterable[str]) -> None:
     draft.rmdir()
 
 
-def _write_durably(path: Path, data: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(data)
-        file.flush()
+def _sync_file(path: Path) -> None:
+    with path.open("r+b") as file:
         os.fsync(file.fileno())
 
 

@@ -214,6 +214,17 @@ def test_ddp_reduces_once_a_step():
     assert run_ranks(count_reductions, 2) == [[0, 0], [0, 0]]
 
 
+def odd_size():
+    engine = accel.prepare(nn.Linear(1025, 1, bias=False), optimizer=sgd, precision="fp32", zero=1)
+    before = engine.state_dict()["weight"]
+    engine.train_step(torch.ones(1, 1025), lambda model, rows: model(rows).sum())
+    return before - engine.state_dict()["weight"]
+
+
+def test_zero_takes_an_odd_number_of_parameters():
+    torch.testing.assert_close(run_ranks(odd_size, 2)[0], torch.ones(1, 1025))
+
+
 def under_zero_init():
     from accel.backends.deepspeed import load
 

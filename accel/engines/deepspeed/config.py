@@ -20,6 +20,8 @@ def engine_config(plan: Plan, shape: ModelShape, capabilities: Capabilities) -> 
         zero |= {"stage3_prefetch_bucket_size": bucket, "stage3_param_persistence_threshold": 0}
     zero |= config.get("zero_optimization", {})
     zero["reduce_bucket_size"] = min(int(zero["reduce_bucket_size"]), max(1024, shape.parameters))
+    # DeepSpeed wants an even number.
+    zero["allgather_bucket_size"] += zero["allgather_bucket_size"] % 2
     # One group, so that one call of our update sees every gradient.
     zero |= {"stage": stage, "sub_group_size": 2**62}
     if stage < 2:
