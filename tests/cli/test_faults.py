@@ -1,6 +1,6 @@
-import errno
 import json
 import os
+import resource
 import signal
 from pathlib import Path
 
@@ -137,13 +137,15 @@ def test_a_run_whose_checkpoints_are_all_damaged_is_left_alone(train):
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_good(train, whole, monkeypatch):
-    def full(path, data):
-        path.write_bytes(data[:100])
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
+    # The system itself refuses the write partway, as a full disk does.
+    unlimited = resource.getrlimit(resource.RLIMIT_FSIZE)
     with monkeypatch.context() as patch:
-        at_step(patch, [8], lambda: patch.setattr(writer, "_write_durably", full))
-        assert "No space left" in train("run", *DECAYING, "--save-every", 4, "--keep", 1, code=2).err
+        at_step(patch, [8], lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, unlimited[1])))
+        try:
+            said = train("run", *DECAYING, "--save-every", 4, "--keep", 1, code=2).err
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, unlimited)
+    assert "File too large" in said and "Earlier checkpoints are untouched" in said
     assert checkpoints("run") == ["step-00000004"]
     with open("run/metrics.jsonl", "a") as log:
         log.write('{"step": 8, "lo')
