@@ -75,6 +75,7 @@ RUNS: list[tuple[int, str, str, dict[str, Any]]] = [
     (1, "gpt2", "wide", {}),
     (1, "gpt2", "long", {}),
     (1, "gpt2", "vocab", {}),
+    (1, "gpt2", "long", {"micro_batch": 32}),
     (1, "neox", "long", {"accumulation": 2}),
     (1, "internlm", "long", {"kv_heads": 2}),
     (1, "bert", "long", {}),

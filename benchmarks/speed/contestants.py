@@ -3,8 +3,10 @@
 import itertools
 import os
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from typing import Any
 
@@ -141,7 +143,12 @@ def accel_lamb(setup: Setup) -> Step:
 
 def timm_lamb(setup: Setup) -> Step:
     """Without the clipping that it does by default, and ours leaves to the engine."""
-    from timm.optim import Lamb
+    # timm's packages import torchvision as they start, which its optimizer does not need.
+    for package in ("timm", "timm.optim"):
+        if (spec := find_spec(package)) is None:
+            raise ModuleNotFoundError(f"No module named {package!r}")
+        sys.modules[package] = module_from_spec(spec)
+    from timm.optim.lamb import Lamb
 
     return Lamb(_bert_base(), lr=LR, eps=1e-6, weight_decay=0.01, max_grad_norm=None).step
 

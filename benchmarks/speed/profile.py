@@ -11,7 +11,7 @@ import torch
 from benchmarks.speed.contestants import Setup, accel_train
 from benchmarks.speed.workloads import WORKLOADS
 
-_SHOWN = 12
+_SHOWN = 6
 
 
 def main(words: list[str] | None = None) -> None:
@@ -22,7 +22,7 @@ def main(words: list[str] | None = None) -> None:
     with tempfile.TemporaryDirectory() as folder:
         step = accel_train(Setup(workload, "fp32", Path(folder)))
         step(), step()
-        for _ in range(workload.turns):
+        for _ in range(workload.turns * workload.steps):
             with torch.profiler.profile() as profile, torch.profiler.record_function("Python"):
                 step()
             for event in profile.key_averages():

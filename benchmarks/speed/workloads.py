@@ -78,7 +78,7 @@ def _masked(ids: np.ndarray, random: np.random.Generator, mask_id: int) -> Array
 
 
 WORKLOADS = {
-    "small": Workload("gpt2", 4, 128, 4, batch=12, seq_len=64, vocabulary=65, turns=12, steps=6),
+    "small": Workload("gpt2", 4, 128, 4, batch=12, seq_len=64, vocabulary=65, turns=8, steps=20),
     "vocab": Workload("gpt2", 6, 384, 6, batch=8, seq_len=256, vocabulary=50257, turns=3, steps=1),
     "bert": Workload("bert", 4, 256, 4, batch=16, seq_len=128, vocabulary=30522, turns=4, steps=2),
 }

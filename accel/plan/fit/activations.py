@@ -10,6 +10,8 @@ from accel.plan.shape import Architecture
 HOST_CHUNK = 2**25
 DEVICE_CHUNK = 2**27
 _MASKED_SHARE = 0.15
+# Tokens times the MLP's width, from which a whole-block kernel recomputes its norms and activation.
+LEAN_FROM = 2**21
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,11 @@ def activations(
     fused = capabilities.fused_kernels if product == 4 or not capabilities.host_memory else frozenset()
     fused_norm = "rms_norm" in capabilities.fused_kernels and (residual == 4 or not capabilities.host_memory)
 
-    if "transformer_block" in fused and model.family in ("gpt2", "bert"):
-        # A whole-block kernel keeps the same tensors whatever is trained.
-        frozen &= bool(model.dropout) or settings.tile_linear > 1 or settings.tensor_parallel > 1
+    hooked = (settings.engine, settings.zero) == ("deepspeed", 3) or settings.tensor_parallel > 1
+    layer_by_layer = hooked or model.dropout or settings.tile_linear > 1 or settings.compile
+    whole_block = "transformer_block" in fused and model.family in ("gpt2", "bert") and not layer_by_layer
+    # A whole-block kernel keeps the same tensors whatever is trained.
+    frozen &= not whole_block
 
     # Bytes for each token. A linear layer keeps its input only to find its weight's gradient.
     split, kept_input = settings.tensor_parallel, product * (not frozen)
@@ -64,12 +68,15 @@ def activations(
         dropout += 3 * 4 * model.heads * model.seq_len / split * capabilities.host_memory
 
     is_bert = model.family == "bert"
+    recomputed = 0.0
+    if whole_block and tokens * model.mlp >= LEAN_FROM:
+        recomputed = 4 * (inner + width * (1 if is_bert else 2))
     predicted = tokens * (_MASKED_SHARE if is_bert else 1) * model.vocabulary_head
     return Activations(
         hidden=tokens * residual * width,
-        block=tokens * (norms + inputs + attention + mlp + dropout),
+        block=tokens * (norms + inputs + attention + mlp + dropout - recomputed),
         head=predicted * (norm + 2 * residual * width + 2 * product * width * is_bert),
-        block_backward=tokens * (backward + residual * width),
+        block_backward=tokens * (backward + residual * width + recomputed),
         loss=_loss(model, settings, capabilities, predicted, weight_size) if predicted else 0,
     )
 

@@ -122,6 +122,8 @@ static int multiply(i64 threads, i64 m, i64 n, i64 k, Matrix a, Matrix b, Addend
     i64 rows = parts(m, threads / split), columns = round_up(parts(n, split), TILE_COLUMNS);
     // A thread's arithmetic, its packing of B, and its passes over A.
     i64 cost = rows * columns + 12 * columns + 4 * rows * parts(columns, BLOCK_FLOATS / BLOCK_DEPTH);
+    // The operations around a layer's product share out rows, which then stay in one core's cache.
+    if (split > 1 && !needs_packing(a) && k * n <= 1 << 20) cost += cost / 20;
     if (cost < best) best = cost, across = split;
   }
   i64 rows = parts(m, threads / across), columns = round_up(parts(n, across), TILE_COLUMNS);
