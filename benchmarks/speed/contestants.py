@@ -64,7 +64,8 @@ def accelerate(setup: Setup) -> Step:
     from accelerate import Accelerator
 
     mixed = "no" if setup.precision == "fp32" else setup.precision
-    accelerator = Accelerator(mixed_precision=mixed, cpu=accel.get_accelerator().device.type == "cpu")
+    on_cpu = accel.get_accelerator().device.type == "cpu"
+    accelerator = Accelerator(device_placement=False, mixed_precision=mixed, cpu=on_cpu)
     model, batches = _transformers_model(setup), setup.batches(_for_transformers)
     model, optimizer = accelerator.prepare(model, _adamw(model))
 
