@@ -8,6 +8,9 @@ from accel.testing import processes
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
+# `--precision auto` must mean fp32 on every processor, for the tests that compare curves.
+os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
+
 # Dozens of launches use DeepSpeed, which takes seconds to import. It picks its device type at import.
 if not any(map(shutil.which, ("nvidia-smi", "npu-smi"))):
     processes._PRELOADED.append("deepspeed")

@@ -14,7 +14,7 @@ from accel.backends.capabilities import Capabilities
 from accel.backends.cpu import block, library, pointwise, products, updates
 from accel.backends.cpu.attention import short_attention
 from accel.backends.cpu.heap import keep_freed_memory
-from accel.backends.cpu.processor import describe_processor
+from accel.backends.cpu.processor import describe_processor, native_halves
 from accel.backends.host import host_memory
 from accel.masks import Mask
 
@@ -40,13 +40,13 @@ class CpuAccelerator(Accelerator):
 
     def __init__(self) -> None:
         processor = describe_processor()
-        flags = processor.features
+        halves = native_halves(processor.features)
         offered = _KERNELS + (_PRODUCTS if library.prefers_own_products() else ())
         self._kernels = {} if library.switched_off() else {kernel.__name__: kernel for kernel in offered}
         self.capabilities = Capabilities(
             hardware=processor.name,
-            native_bf16=bool(flags & {"amx_bf16", "avx512_bf16", "bf16"}),
-            native_fp16="amx_fp16" in flags,
+            native_bf16="bf16" in halves,
+            native_fp16="fp16" in halves,
             fused_kernels=frozenset(() if library.why_absent() else self._kernels),
             optimizer_kernels=("torch-fused",),
             host_memory=True,

@@ -1,5 +1,6 @@
 """What the operating system says of the host's processor."""
 
+import os
 import platform
 from dataclasses import dataclass
 from functools import cache
@@ -10,6 +11,14 @@ class Processor:
     name: str
     vendor: str
     features: frozenset[str]
+
+
+def native_halves(features: frozenset[str]) -> set[str]:
+    """The half formats that the processor computes, unless oneDNN is held to older instructions."""
+    if os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in ("SSE41", "AVX", "AVX2", "AVX512_CORE"):
+        return set()
+    needs = {"bf16": {"amx_bf16", "avx512_bf16", "bf16"}, "fp16": {"amx_fp16"}}
+    return {name for name, instructions in needs.items() if features & instructions}
 
 
 @cache
