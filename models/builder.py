@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -108,6 +109,16 @@ class ModelBuilder:
                 "The weights belong to a model of other sizes: restore the config they were saved with."
             )
         return value.float().contiguous()
+
+    def frozen_digest(self) -> str | None:
+        """Of the stored weights that a soft prompt needs, and that its checkpoints leave out."""
+        if not self.config.soft_prompt:
+            return None
+        digest, unstored = hashlib.sha256(), self.unstored()
+        for name, parameter in self.skeleton().named_parameters():
+            if not parameter.requires_grad and name not in unstored:
+                digest.update(self.weight(name).flatten().numpy().data)
+        return digest.hexdigest()
 
     def _warn_of_fresh_heads(self) -> None:
         """At the first weight and no sooner, since telling needs the stored weights downloaded."""
@@ -256,7 +267,13 @@ def _prompt_ids(
     ids = tuple(map(int, encode(settings.soft_prompt_init))) if encode else ()
     if not ids:
         raise ModelError(f"--soft-prompt-init {settings.soft_prompt_init!r} gives no tokens. Give a text.")
-    return ids
+    if len(ids) > settings.soft_prompt and current_ranks().rank == 0:
+        warnings.warn(
+            f"--soft-prompt-init gives {len(ids)} tokens, of which the first {settings.soft_prompt} start "
+            f"the prompt. --soft-prompt {len(ids)} would use them all.",
+            stacklevel=2,
+        )
+    return ids[: settings.soft_prompt]
 
 
 def builder_from_checkpoint(config: ModelConfig, checkpoint: Checkpoint) -> ModelBuilder:
@@ -268,5 +285,5 @@ def builder_from_checkpoint(config: ModelConfig, checkpoint: Checkpoint) -> Mode
         raise ModelError(f"{here} has no {lost[0]}, so it is not a checkpoint of this model ({config}).")
     if not missing:
         return builder
-    sources = [*builder.sources, *(reopen(origin) for origin in config.origins)]
-    return ModelBuilder(replace(config, origins=(here, *config.origins)), sources)
+    # `here` is no origin: whatever starts from this builder trains, and so stores, all that it holds.
+    return ModelBuilder(config, [*builder.sources, *(reopen(origin) for origin in config.origins)])

@@ -96,7 +96,8 @@ class ModelConfig:
             )
         if self.heads % self.kv_heads:
             raise ModelError(f"--kv-heads {self.kv_heads} does not divide {self.heads} heads. Use a divisor.")
-        if self.rotary_share and (self.rotary_size % 2 or not 0 < self.rotary_size <= self.head_size):
+        # An odd count takes one more feature, as it does in Transformers.
+        if self.rotary_share and not 0 < _round_up(self.rotary_size, 2) <= self.head_size:
             raise ModelError(
                 f"Rotary positions turn pairs of features, and {self.rotary_share:g} of a head of "
                 f"{self.head_size} is {self.rotary_size}. "

@@ -74,6 +74,7 @@ def test_only_rank_0_reports_the_build(capsys, monkeypatch):
     assert "1 layers, hidden 24, 12 heads" in config and f"{count(model):,} parameters" in config
     assert before.startswith("before") and after.startswith("after") and "in use" in after
 
+    monkeypatch.setattr("torch.distributed.is_initialized", lambda: False)  # Other tests leave a group.
     for name, value in {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2"}.items():
         monkeypatch.setenv(name, value)
     build_transformer_model("bert", "bert", layers=1, hidden=24, vocab_size=10)[0]()
@@ -136,6 +137,12 @@ def test_a_soft_prompt_from_text_acts_as_that_text(tmp_path):
     torch.testing.assert_close(model(torch.tensor([[20, 21]])), expected)
 
 
+def test_a_text_longer_than_the_soft_prompt_is_cut_with_a_warning():
+    settings = Settings(soft_prompt=2, soft_prompt_init="abc")
+    with pytest.warns(UserWarning, match="--soft-prompt 3"):
+        assert model_builder(settings, vocab_size=256, encode=str.encode).config.soft_prompt_ids == (97, 98)
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [
@@ -144,14 +151,14 @@ def test_a_soft_prompt_from_text_acts_as_that_text(tmp_path):
         ({"hidden": 130}, "--hidden 132"),
         ({"kv_heads": 2}, "--model internlm"),
         ({"model": "internlm", "kv_heads": 3}, "does not divide"),
-        ({"model": "neox", "hidden": 16}, "Rotary.*--hidden 32"),
+        ({"model": "neox", "hidden": 8}, "Rotary.*--hidden 32"),
+        ({"model": "internlm", "hidden": 12}, "Rotary.*--hidden 32"),
         ({"preset": "internlm-7b"}, "--model internlm"),
         ({"layers": 10**6}, "limit of 4096"),
         ({"heads": 0}, "heads is a whole number"),
         ({"dropout": 1.0}, "probability"),
         ({"soft_prompt_init": "a"}, "Add --soft-prompt"),
         ({"soft_prompt": 2, "soft_prompt_init": ""}, "gives no tokens"),
-        ({"soft_prompt": 2, "soft_prompt_init": "abc"}, "--soft-prompt 3"),
     ],
 )
 def test_what_cannot_work_is_refused_with_the_fix(given, message):

@@ -55,6 +55,8 @@ def edit_weights(folder, change):
         ("GPT2LMHeadModel", {"n_inner": 40, "activation_function": "gelu", "tie_word_embeddings": False}),
         ("GPT2ForSequenceClassification", {"num_labels": 3, "layer_norm_epsilon": 0.1}),
         ("GPTNeoXForCausalLM", MLP),
+        ("GPTNeoXForCausalLM", MLP | {"rotary_pct": 0.125}),  # One feature of a head's eight.
+        ("GPTNeoXForCausalLM", MLP | {"rotary_pct": 0.375, "rotary_emb_base": 50}),
         (
             "GPTNeoXForCausalLM",
             MLP | {"use_parallel_residual": False, "rotary_pct": 0.5, "rotary_emb_base": 50},

@@ -160,6 +160,7 @@ def test_a_saved_soft_prompt_is_kilobytes_and_finds_its_model_again(tmp_path, ba
         rebuilt.weight("embedding.prompt.vectors"), builder.weight("embedding.prompt.vectors")
     )
     assert sum(path.stat().st_size for path in (tmp_path / "prompt").iterdir()) < 10_000
+    assert rebuilt.config.origins == builder.config.origins  # A prompt that starts from this one outlives it.
 
     if base != "seed":
         shutil.rmtree(tmp_path / "base")
