@@ -166,7 +166,10 @@ def _fit_sharding_to_engine(draft: Draft) -> None:
         wanted = getattr(settings, name)
         if wanted is None:
             draft.choose(name, value, fact)
-        elif wanted != value and draft.insisted(name) and draft.request.settings.engine != "auto":
+        # Offloading everything includes whichever part was asked for.
+        elif (
+            value not in (wanted, "all") and draft.insisted(name) and draft.request.settings.engine != "auto"
+        ):
             raise SettingsError(
                 f"{draft.wish(name)} cannot run on {draft.wish('engine')}: {fact}. "
                 f"Use --engine deepspeed, or --{name} {value}."

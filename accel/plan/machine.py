@@ -1,5 +1,6 @@
 """The facts that a plan is made from."""
 
+import os
 from dataclasses import dataclass, field
 
 from accel.backends.capabilities import Capabilities, Library
@@ -39,6 +40,9 @@ def describe(backend: str | None = None, nproc: int | None = None) -> Machine:
     hw, reason = select(backend)
     ranks = current_ranks()
     launched = ranks.world_size > 1
+    devices = hw.device_count()
+    if launched and devices == 1 and not hw.capabilities.shared_device and _device_per_task(ranks.world_size):
+        devices = ranks.local_world_size
     return Machine(
         backend=hw.name,
         backend_reason=reason,
@@ -47,7 +51,13 @@ def describe(backend: str | None = None, nproc: int | None = None) -> Machine:
         host_memory=host_memory(),
         world_size=ranks.world_size if launched else nproc or 1,
         local_size=ranks.local_world_size if launched else nproc or 1,
-        device_count=hw.device_count(),
+        device_count=devices,
         apex=apex.probe(),
         deepspeed=deepspeed.probe(hw.capabilities, hw.device_type),
     )
+
+
+def _device_per_task(world_size: int) -> bool:
+    """Whether the ranks are the tasks of `srun --gpus-per-task`, each of which sees only its own device."""
+    bound = "SLURM_GPUS_PER_TASK" in os.environ or "gres" in os.environ.get("SLURM_TRES_PER_TASK", "")
+    return bound and os.environ.get("SLURM_NTASKS") == str(world_size)

@@ -4,6 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+# About the largest number that fp32 holds.
+_FP32 = 3e38
+
 
 def _setting(default: Any, group: str, help: str, **rules: Any) -> Any:
     return field(default=default, metadata={"group": group, "help": help, **rules})
@@ -70,13 +73,15 @@ class Settings:
             "deepspeed-cpu",
         ),
     )
-    lr: float = _setting(1e-3, "optimizer", "peak learning rate", least=0)
+    lr: float = _setting(1e-3, "optimizer", "peak learning rate", least=0, below=_FP32)
     min_lr: float = _setting(0.0, "optimizer", "rate at the end of a linear or cosine schedule", least=0)
     schedule: str = _setting(
         "constant", "optimizer", "rate after the warm-up", choices=("constant", "linear", "cosine")
     )
     warmup: int = _setting(0, "optimizer", "steps of warm-up", least=0)
-    weight_decay: float = _setting(0.0, "optimizer", "decay of matrices; biases and norms get none", least=0)
+    weight_decay: float = _setting(
+        0.0, "optimizer", "decay of matrices; biases and norms get none", least=0, below=_FP32
+    )
     betas: tuple[float, float] = _setting(
         (0.9, 0.999), "optimizer", "decay of the two moments", least=0, below=1, names=("B1", "B2")
     )
@@ -92,8 +97,12 @@ class Settings:
     precision: str = _setting(
         "auto", "hardware", "number format", choices=("auto", "fp32", "bf16", "fp16", "fp16-master")
     )
-    loss_scale: float = _setting(0.0, "hardware", "a fixed fp16 loss scale; 0 for a dynamic one", least=0)
-    initial_loss_scale: float = _setting(65536.0, "hardware", "where a dynamic scale starts", least=1)
+    loss_scale: float = _setting(
+        0.0, "hardware", "a fixed fp16 loss scale; 0 for a dynamic one", least=0, below=_FP32
+    )
+    initial_loss_scale: float = _setting(
+        65536.0, "hardware", "where a dynamic scale starts", least=1, below=_FP32
+    )
     min_loss_scale: float = _setting(1.0, "hardware", "floor of a dynamic scale", least=0)
     loss_scale_window: int = _setting(1000, "hardware", "good steps before the scale doubles", least=1)
     loss_scale_hysteresis: int = _setting(1, "hardware", "overflows before the scale halves", least=1)
@@ -120,8 +129,10 @@ class Settings:
     )
     pipeline: int = _setting(1, "parallel", "pipeline stages", least=0)
     tensor_parallel: int = _setting(1, "parallel", "ranks that split each layer", least=0)
-    bucket_mb: float = _setting(25.0, "parallel", "MiB of gradients in one all-reduce", above=0)
-    message_size: int | None = _setting(None, "parallel", "the same in elements, as apex counts it", least=1)
+    bucket_mb: float = _setting(25.0, "parallel", "MiB of gradients in one all-reduce", above=0, below=2**40)
+    message_size: int | None = _setting(
+        None, "parallel", "the same in elements, as apex counts it", least=1, below=2**58
+    )
     delay_allreduce: bool = _setting(False, "parallel", "reduce once, after the whole backward pass")
     find_unused_parameters: bool = _setting(True, "parallel", "allow parameters that a step does not use")
 

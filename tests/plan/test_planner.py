@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import accel
 from accel.backends.capabilities import Library
 from accel.errors import SettingsError
 from accel.plan.hardware import machine_for
@@ -47,6 +48,7 @@ def test_the_machine_at_hand(accelerator):
         (cpu(2), {"offload": "optimizer"}, ("deepspeed", 2, "optimizer")),
         (cpu(2), {"offload": "all"}, ("deepspeed", 3, "all")),
         (cpu(2), {"engine": "fsdp"}, ("fsdp", 3, "none")),
+        (cpu(2), {"engine": "fsdp", "offload": True}, ("fsdp", 3, "all")),
         (cpu(2), {"zero": 2, "precision": "fp16"}, ("fsdp", 3, "none")),
         (cpu(1), {"zero": 2, "precision": "fp16"}, ("single", 0, "none")),
         (cpu(2, NO_DEEPSPEED), {"zero": 0}, ("ddp", 0, "none")),
@@ -80,7 +82,6 @@ def test_apex_ddp_options_map_onto_ddp():
         (cpu(2), {"engine": "single"}, "one copy", "--engine ddp"),
         (cpu(2), {"engine": "ddp", "zero": 2}, "shards nothing", "--engine deepspeed"),
         (cpu(2), {"engine": "fsdp", "zero": 1}, "weights", "--zero 3"),
-        (cpu(2), {"engine": "fsdp", "offload": "optimizer"}, "everything or nothing", "--offload all"),
         (cpu(2), {"zero": 2, "offload": "all"}, "needs ZeRO stage 3", "--zero 3"),
         (cpu(2), {"engine": "deepspeed", "precision": "fp16"}, "refuses fp16", "--precision auto"),
         (cpu(2, NO_DEEPSPEED), {"engine": "deepspeed"}, "not installed", "--engine auto"),
@@ -252,3 +253,14 @@ def test_any_request_gives_a_consistent_plan_or_a_fix(machine, asked):
         name: getattr(made, name) for name in (*names, "optimizer", "batch", "micro_batch", "accumulation")
     }
     assert plan(machine, **again).settings == made.settings
+
+
+def test_slurm_may_show_each_task_only_its_own_device(monkeypatch):
+    hw = accel.get_accelerator("cpu")
+    monkeypatch.setattr(hw, "capabilities", replace(hw.capabilities, shared_device=False))
+    monkeypatch.setattr("torch.distributed.is_initialized", lambda: False)  # Other tests leave a group.
+    for name, value in {"PROCID": "1", "NTASKS": "4", "LOCALID": "1", "TRES_PER_TASK": "cpu=2"}.items():
+        monkeypatch.setenv(f"SLURM_{name}", value)
+    assert "4 processes need a device each" in refusal(describe("cpu"))
+    monkeypatch.setenv("SLURM_TRES_PER_TASK", "cpu=2,gres/gpu=1")
+    assert plan(describe("cpu")).data_parallel == 4
