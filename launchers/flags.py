@@ -96,7 +96,7 @@ def _plan(parser: Parser) -> None:
     parser.add_argument(
         "--for", dest="hardware", help="plan for other hardware: 8xV100-32GB, or a profile's JSON file"
     )
-    _add_settings(parser)
+    _train(parser)
 
 
 def _train(parser: Parser) -> None:

@@ -53,4 +53,11 @@ def _builder(checkpoint: Checkpoint) -> ModelBuilder:
             f"{checkpoint.path} was not written by `accel train`, so it does not say which model it holds. "
             "Load it with engine.load in the script that saved it."
         )
-    return builder_from_checkpoint(ModelConfig.from_json(checkpoint.extra["model"]), checkpoint)
+    config = ModelConfig.from_json(checkpoint.extra["model"])
+    builder = builder_from_checkpoint(config, checkpoint)
+    if (trained_on := checkpoint.extra.get("frozen")) and trained_on != builder.frozen_digest():
+        raise CheckpointError(
+            f"The weights in {' or '.join(config.origins)} have changed since the soft prompt in "
+            f"{checkpoint.path} was trained on them. Put the earlier ones back, or train the prompt again."
+        )
+    return builder

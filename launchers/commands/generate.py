@@ -20,7 +20,8 @@ def run(args: argparse.Namespace) -> int:
     config = source.builder.config
     if config.task != "lm":
         raise ModelError(f"{args.source} is {config}. Only a model trained with --task lm writes text.")
-    tokenizer = load_tokenizer(args.tokenizer or args.source)
+    # Only the run knows the alphabet of its `chars`.
+    tokenizer = load_tokenizer(args.source if args.tokenizer in (None, "chars") else args.tokenizer)
     if tokenizer.vocab_size > config.vocab_size:
         raise SettingsError(
             f"The tokenizer has {tokenizer.vocab_size} tokens, and the model knows {config.vocab_size}. "

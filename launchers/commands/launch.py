@@ -1,7 +1,7 @@
 """`accel launch`: any script on several processes."""
 
 import argparse
-from pathlib import Path
+import os
 
 from accel.errors import SettingsError
 from accel.launchers.processes.job import plan_job
@@ -14,7 +14,7 @@ def run(args: argparse.Namespace) -> int:
         raise SettingsError("Nothing to launch. Give a script, as in `accel launch --nproc 2 train.py`.")
     if args.module:
         program = ["-m", *program]
-    elif not Path(program[0]).is_file():
+    elif not os.path.isfile(program[0]):
         raise SettingsError(
             f"There is no script {program[0]}. Give a Python file without `python` before it, "
             "or a module after -m."

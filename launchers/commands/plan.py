@@ -2,19 +2,23 @@
 
 import argparse
 import json
+from dataclasses import replace
 
+from accel.errors import SettingsError
 from accel.launchers.flags import given_settings
+from accel.launchers.processes.job import job_nodes
 from accel.launchers.terminal import printable
 from accel.launchers.training.recipe import Recipe
 from accel.launchers.training.stored import resolve_run
 from accel.plan.hardware import machine_for
-from accel.plan.machine import describe
+from accel.plan.machine import Machine, describe
+from accel.plan.settings import Settings
 
 
 def run(args: argparse.Namespace) -> int:
     request = resolve_run(given_settings(args))
     settings = request.settings
-    machine = machine_for(args.hardware) if args.hardware else describe(settings.backend, settings.nproc)
+    machine = _machine(args, settings)
     recipe = Recipe(request)
     builder = recipe.read_data()[1] if settings.data else recipe.outline()
     plan = recipe.plan(builder, machine)
@@ -22,3 +26,16 @@ def run(args: argparse.Namespace) -> int:
         json.dumps(plan.to_json(), indent=2) if args.json else printable(f"model: {builder.config}\n\n{plan}")
     )
     return 0
+
+
+def _machine(args: argparse.Namespace, settings: Settings) -> Machine:
+    if args.hardware and (args.nnodes or args.hostfile):
+        raise SettingsError("--for gives the number of devices. Drop --nnodes and --hostfile.")
+    if args.hardware:
+        return machine_for(args.hardware)
+    if not (args.nnodes or args.hostfile):
+        return describe(settings.backend, settings.nproc)
+    # Every machine is taken to be like this one.
+    nodes = job_nodes(args, settings.nproc or (None if args.hostfile else 1), settings.backend)
+    here = describe(settings.backend, nodes[0].nproc)
+    return replace(here, world_size=sum(node.nproc for node in nodes))

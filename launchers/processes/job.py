@@ -43,21 +43,13 @@ def plan_job(
     program: list[str], args: argparse.Namespace, nproc: int | None, max_restarts: int, backend: str | None
 ) -> Job:
     """`args` holds the flags of the "machines" group. Where nothing gives `nproc`, it is one per device."""
-    _check_range("--nproc", nproc, 1, MAX_LOCAL_PROCESSES)
-    _check_range("--nnodes", args.nnodes, 1, 100_000)
+    nodes = job_nodes(args, nproc, backend)
     _check_range("--master-port", args.master_port, 1, 65535)
     _check_range("--max-restarts", max_restarts, 0, 1_000_000)
     node_rank, master_addr = args.node_rank, args.master_addr
-    if args.hostfile:
-        hosts = read_hostfile(args.hostfile)
-        if (args.nnodes or 0) > len(hosts):
-            raise SettingsError(
-                f"--nnodes is {args.nnodes}, but {args.hostfile} names {len(hosts)} machines."
-            )
-        nodes = tuple(Node(nproc or slots or _devices(backend), host) for host, slots in hosts[: args.nnodes])
-        master_addr = master_addr or hosts[0][0].rpartition("@")[2]
+    if nodes[0].host:
+        master_addr = master_addr or nodes[0].host.rpartition("@")[2]
     else:
-        nodes = (Node(nproc or _devices(backend)),) * (args.nnodes or 1)
         if len(nodes) > 1 and (node_rank is None or not master_addr):
             raise SettingsError(
                 f"--nnodes {len(nodes)} needs --node-rank and --master-addr on every machine, or --hostfile."
@@ -74,6 +66,17 @@ def plan_job(
         backend=backend,
         redirect_cuda=getattr(args, "redirect_cuda", False),
     )
+
+
+def job_nodes(args: argparse.Namespace, nproc: int | None, backend: str | None) -> tuple[Node, ...]:
+    _check_range("--nproc", nproc, 1, MAX_LOCAL_PROCESSES)
+    _check_range("--nnodes", args.nnodes, 1, 100_000)
+    if not args.hostfile:
+        return (Node(nproc or _devices(backend)),) * (args.nnodes or 1)
+    hosts = read_hostfile(args.hostfile)
+    if (args.nnodes or 0) > len(hosts):
+        raise SettingsError(f"--nnodes is {args.nnodes}, but {args.hostfile} names {len(hosts)} machines.")
+    return tuple(Node(nproc or slots or _devices(backend), host) for host, slots in hosts[: args.nnodes])
 
 
 def threads_per_rank(local_ranks: int) -> int:

@@ -35,7 +35,7 @@ class Progress:
 
 
 class Checkpoints:
-    """`identity` is what each checkpoint says of its run: "model", "data" and "settings"."""
+    """`identity` is what each checkpoint says of its run: "model", "frozen", "data" and "settings"."""
 
     def __init__(self, folder: RunFolder, identity: Mapping[str, Any], keep: int) -> None:
         self._folder = folder
@@ -54,6 +54,9 @@ class Checkpoints:
                 raise CheckpointError(f"{path} was not written by `accel train`. Choose another --out.")
             changes = differences(saved["data"], self._identity["data"])
             changes += _model_differences(saved["model"], self._identity["model"])
+            if not changes and saved["frozen"] != self._identity["frozen"]:
+                origin = next(iter(saved["model"]["origins"]), "the seed")
+                changes.append(f"the frozen weights are not those that its soft prompt had from {origin}")
             if changes:
                 raise CheckpointError(
                     f"{self._folder.path} holds another run: {'; '.join(changes)}. "
@@ -83,8 +86,11 @@ class Checkpoints:
                 f"Every checkpoint in {self._folder.checkpoint_root} is damaged. Restore one from a backup, "
                 "or remove them to start again from step 0."
             )
-        if self._folder.has_progress():
-            warn(f"{self._folder.path} has no checkpoint, so it starts again from step 0. See --save-every.")
+        if earlier := on_first_rank(self._folder.copy_metrics):
+            warn(
+                f"{self._folder.path} has no checkpoint, so it starts again from step 0. See --save-every. "
+                f"Its metrics so far are in {earlier.name}."
+            )
         return Progress()
 
     def save(self, engine: Engine, progress: Progress) -> None:
@@ -95,8 +101,8 @@ class Checkpoints:
 
 
 def _model_differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    # A soft prompt's checkpoint leaves out the frozen weights, so they must come from the same place.
-    free = _FREE_TO_CHANGE[2:] if now["soft_prompt"] else _FREE_TO_CHANGE
+    # A soft prompt's checkpoint leaves out the frozen weights, and the seed makes any that are not stored.
+    free = {*_FREE_TO_CHANGE} - ({"seed"} if now["soft_prompt"] else set())
     return [
         f"the model's {name} was {saved[name]} and is now {value}"
         for name, value in now.items()

@@ -19,6 +19,8 @@ _CHECKPOINT = re.compile(r"step-(\d{8,})")
 _LOCK = ".lock"
 # Left by a file browser, or by a start that was killed before it wrote anything.
 _HARMLESS = {_LOCK, ".run.json.tmp", ".DS_Store", "lost+found"}
+# The shell opens `> run/train.log` before the command starts.
+_LOG = re.compile(r".*\.(log|out|err)|(log|stdout|stderr)(\.txt)?")
 
 
 class RunFolder:
@@ -65,7 +67,8 @@ class RunFolder:
         with writing(self.path):
             if self.path.exists() and not self.path.is_dir():
                 raise SettingsError(f"--out {self.path} is a file. Give a folder.")
-            others = sorted(set(os.listdir(self.path)) - _HARMLESS) if self.path.exists() else []
+            names = os.listdir(self.path) if self.path.exists() else []
+        others = sorted(name for name in names if name not in _HARMLESS and not _LOG.fullmatch(name))
         if self.is_run():
             self.stored_settings()
             if self.has_progress() and not resume:
@@ -112,10 +115,8 @@ class RunFolder:
     def remove_leftovers(self) -> None:
         """What a save or a removal was working on when it was killed."""
         with writing(self.checkpoint_root):
-            self.checkpoint_root.mkdir(exist_ok=True)
-            for entry in self.checkpoint_root.iterdir():
-                if entry.name.startswith(".step-"):
-                    shutil.rmtree(entry, ignore_errors=True)
+            for entry in list(self.checkpoint_root.glob(".step-*")):
+                shutil.rmtree(entry, ignore_errors=True)
 
     def set_aside(self, damaged: Path) -> Path:
         """Out of the way of the checkpoint that will replace it, but still there to inspect."""
@@ -123,6 +124,14 @@ class RunFolder:
         with writing(target):
             shutil.rmtree(target, ignore_errors=True)
             return damaged.rename(target)
+
+    def copy_metrics(self) -> Path | None:
+        """Before a run starts over: its curve may be all that is left of it."""
+        if not self.has_progress():
+            return None
+        copy = self.path / "metrics.earlier.jsonl"
+        with writing(copy):
+            return shutil.copyfile(self.metrics, copy)
 
     def keep_newest(self, count: int) -> None:
         for old in self.checkpoints()[count:]:

@@ -1,17 +1,25 @@
 """From settings to a model and its data, with no weights made. `accel plan` and `accel train` share it."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
 from accel.engines.source import shape_of
-from accel.errors import SettingsError
+from accel.errors import AccelError, SettingsError
 from accel.launchers.data.dataset import Dataset, load_data
 from accel.launchers.data.tokenizer_files import load_tokenizer
 from accel.launchers.sources import open_source
+from accel.launchers.terminal import warn
+from accel.launchers.training.folder import RunFolder
 from accel.models.builder import ModelBuilder, model_builder
+from accel.models.presets import PUBLISHED, preset_name
 from accel.plan.machine import Machine
 from accel.plan.plan import Plan
 from accel.plan.planner import make_plan
 from accel.plan.resolve import Request
+from accel.plan.values import flag
+
+Opened = TypeVar("Opened")
 
 
 class Recipe:
@@ -20,11 +28,30 @@ class Recipe:
         self.settings = settings = request.settings
         self._start: ModelBuilder | None = None
         if settings.from_ is not None:
-            self._start = open_source(settings.from_).builder
+            self._start = self._open("from_", open_source).builder
             config = self._start.config
             if request.asked("model") and settings.model != config.family:
                 raise SettingsError(f"{settings.from_} is {config}, not {settings.model}. Drop --model.")
-            self.settings = replace(settings, model=config.family)
+            self.settings = replace(self.settings, model=config.family)
+        elif settings.preset and not request.asked("model"):
+            family = PUBLISHED.get(preset_name(settings.preset), {}).get("family", settings.model)
+            self.settings = replace(settings, model=str(family))
+        if settings.resume and settings.tokenizer not in (None, "bytes", "chars"):
+            self._open("tokenizer", load_tokenizer)
+
+    def _open(self, name: str, opener: Callable[[str], Opened]) -> Opened:
+        """A run with a checkpoint holds its own model and tokenizer, so it outlives their source."""
+        settings = self.settings
+        source = getattr(settings, name)
+        try:
+            return opener(source)
+        except AccelError:
+            if not (settings.resume and settings.out and RunFolder(settings.out).checkpoints()):
+                raise
+        opened = opener(settings.out)
+        warn(f"{flag(name)} {source} cannot be opened, so the run goes on with its own copy.")
+        self.settings = replace(settings, **{name: settings.out})  # type: ignore[arg-type]
+        return opened
 
     def outline(self) -> ModelBuilder:
         """The model as far as it is known without reading the data, which can take minutes."""

@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from accel.backends import get_accelerator
+from accel.backends.reporting import format_bytes
 from accel.engines import world
 from accel.engines.base import Engine
 from accel.engines.prepare import build_engine
@@ -56,6 +57,7 @@ def run_training(request: Request, new_folder: str) -> None:
         task = build_task(data, builder.config.seq_len, settings.seed)
         identity = {
             "model": builder.config.to_json(),
+            "frozen": on_first_rank(builder.frozen_digest),
             "data": data.identity,
             "settings": curve_settings(plan),
         }
@@ -66,8 +68,12 @@ def run_training(request: Request, new_folder: str) -> None:
                 [f"{plan}\n", f"model: {builder.config}", f"data: {data.summary}", *data.notes, *task.notes]
             )
         )
+        if builder.config.soft_prompt and builder.config.origins:
+            say(f"The checkpoints leave out the frozen weights, so keep {builder.config.origins[0]}.")
         try:
+            before = format_bytes(hw.memory_allocated())
             engine = build_engine(builder, plan)
+            say(f"memory: {before} before building the model, {format_bytes(hw.memory_allocated())} after")
             _train_in(folder, request, engine, data, task, checkpoints)
         except Exception as error:
             if not hw.is_out_of_memory(error):
@@ -106,11 +112,11 @@ def _train_in(
 
 def _open_folder(folder: RunFolder, request: Request, plan: Plan, data: Dataset, step: int) -> bool:
     """Describe the run, and go back to `step`. Return whether that step has its line of metrics."""
+    folder.remove_leftovers()  # First, since they may be what fills the disk.
     folder.describe(settings_to_store(request, plan))
     write_whole(folder.path / "plan.json", json.dumps(plan.to_json(), indent=2) + "\n")
     with writing(folder.path):
         save_tokenizer(data.tokenizer, folder.path)
-    folder.remove_leftovers()
     return metrics.rewind(folder.metrics, step)
 
 

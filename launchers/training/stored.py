@@ -66,6 +66,8 @@ def curve_settings(plan: Plan) -> dict[str, Any]:
     """The settings that may change on resume, though the curve then changes too."""
     names = [name for name, field in FIELDS.items() if field.metadata["group"] in ("training", "optimizer")]
     values = {name: getattr(plan.settings, name) for name in (*names, "precision", "dropout")}
+    if plan.settings.schedule == "constant":
+        del values["steps"]
     return {
         name: list(value) if isinstance(value, tuple) else value
         for name, value in values.items()

@@ -71,6 +71,8 @@ def test_any_flags_give_settings_or_a_message(words):
         ("train --steps many", "--steps"),
         ("train --steps 0", "--steps"),
         ("train --lr nan", "--lr"),
+        ("train --loss-scale 1e300", "--loss-scale must be below"),
+        ("train --bucket-mb 1e300", "--bucket-mb must be below"),
         ("train --precision fp61", "fp16"),
         ("train", "--data"),
         ("train --resume", "no --out"),
@@ -142,6 +144,18 @@ def test_plan_needs_no_data_and_no_such_hardware(command):
     assert (elsewhere["choices"]["precision"]["value"], elsewhere["world_size"]) == ("fp16", 8)
 
 
+def test_plan_counts_the_ranks_of_several_machines(command):
+    Path("hosts").write_text("a slots=2\nb slots=4\n")
+    for flags in (["--nnodes", 3, "--nproc", 2, "--node-rank", 0], ["--hostfile", "hosts"]):
+        plan = json.loads(command("plan", "--json", "--pipeline", 3, *flags).out)
+        assert (plan["world_size"], plan["data_parallel"]) == (6, 2)
+
+
+def test_a_preset_of_one_family_needs_no_model_flag(command):
+    assert "7,321,948,160" in command("plan", "--preset", "internlm-7b", "--for", "8xH200").out
+    assert "--model internlm" in command("plan", "--preset", "internlm-7b", "--model", "gpt2").err
+
+
 def test_plan_says_what_train_does(command, train, recipe):
     train("run", "--tokenizer", "chars")
     planned = json.loads(command("plan", *recipe[1:], "--tokenizer", "chars", "--json").out)
@@ -166,8 +180,9 @@ def test_a_trained_run_writes_its_text_and_exports_it(command):
     greedy = ["--prompt", "one", "--temperature", 0, "--max-tokens", 11]
     assert command("export", "--from", "run", "--out", "exported").code == 0
     shutil.copytree("run/checkpoints/step-00000100", "moved")
-    for source in (["run"], ["run/checkpoints/step-00000100"], ["exported"], ["moved", "--tokenizer", "run"]):
-        assert command("generate", "--from", *source, *greedy).out == "one two\x1b three\n"
+    checkpoint = "run/checkpoints/step-00000100"
+    for source in ("run --tokenizer chars", checkpoint, "exported", "moved --tokenizer run"):
+        assert command("generate", "--from", *source.split(), *greedy).out == "one two\x1b three\n"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys.stdout, "isatty", lambda: True)
         assert command("generate", "--from", "run", *greedy).out == "one two\\x1b three\n"

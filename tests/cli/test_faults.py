@@ -87,14 +87,21 @@ def test_a_run_with_no_checkpoint_starts_again_loudly(train, whole, monkeypatch)
     with monkeypatch.context() as patch:
         at_step(patch, [5], lambda: signal.default_int_handler(signal.SIGINT, None))
         train("run", *DECAYING, code=130)
+    earlier = Path("run/metrics.jsonl").read_text()
     assert "starts again from step 0" in train("run", "--resume").err
-    assert curve("run") == whole
+    assert curve("run") == whole and Path("run/metrics.earlier.jsonl").read_text() == earlier
 
 
 def test_a_resume_removes_what_a_kill_left_beyond_keep(train):
     train("run", "--save-every", 4)
     train("run", "--resume", "--keep", 2)
     assert checkpoints("run") == ["step-00000008", "step-00000012"]
+
+
+def test_more_steps_change_only_a_decaying_curve(train):
+    for schedule in ("constant", "cosine"):
+        train(schedule, "--schedule", schedule, "--steps", 1)
+        assert ("curve changes" in train(schedule, "--resume", "--steps", 2).err) == (schedule == "cosine")
 
 
 def test_a_newer_run_format_is_refused(train):

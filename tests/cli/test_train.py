@@ -1,6 +1,7 @@
 import json
 import math
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 
 from accel.engines.base import Engine
 from accel.launchers.training import monitor
+from accel.models import build_model, export
 from tests.cli.support import TINY, checkpoints, contents, losses, rows
 
 
@@ -105,6 +107,36 @@ def test_a_run_starts_from_another_and_a_soft_prompt_saves_kilobytes(command, tr
     assert sum(map(len, contents("base/checkpoints").values())) > 500_000
     assert command("generate", "--from", "prompt", "--prompt", "the", "--max-tokens", 5).code == 0
     assert "Drop --model" in command(*start, "--model", "bert").err
+
+
+def test_a_soft_prompts_model_may_move_but_not_change(command, train, text):
+    for name, seed in (("base", 0), ("other", 1)):
+        export(build_model("gpt2", layers=1, hidden=16, seq_len=16, vocab_size=256, seed=seed), name)
+    start = ["train", "--from", "base", "--data", text, "--soft-prompt", "--steps", 2, "--out", "run"]
+    assert "so keep" in command(*start, "--stop-at", 1).out
+    Path("base").rename("moved")
+    assert "which is gone" in command(*start, "--resume").err
+    Path("other").rename("base")
+    assert "frozen weights are not those" in command(*start, "--resume").err
+    sample = ["generate", "--from", "run", "--tokenizer", "bytes", "--prompt", "a", "--max-tokens", 1]
+    assert "have changed since" in command(*sample).err
+    assert command(*start, "--resume", "--from", "moved").code == command(*sample).code == 0
+
+
+def test_a_run_resumes_after_its_starting_model_and_tokenizer_are_gone(command, train, text):
+    train("base", "--tokenizer", "chars", "--steps", 1)
+    start = ["train", "--from", "base", "--tokenizer", "base", "--data", text, "--steps", 4]
+    assert command(*start, "--out", "whole").code == command(*start, "--out", "run", "--stop-at", 2).code == 0
+    shutil.rmtree("base")
+    assert command("train", "--resume", "--out", "run").err.count("goes on with its own copy") == 2
+    assert losses("run") == losses("whole")
+
+
+def test_the_commands_own_log_may_already_be_in_its_folder(train):
+    Path("run").mkdir()
+    Path("run/train.log").write_text("started")
+    assert re.search(r"memory: .* before building the model, .* after", train("run", "--steps", 1).out)
+    assert Path("run/train.log").read_text() == "started"
 
 
 def test_a_classifier_reports_its_accuracy_and_writes_no_text(command, train):
