@@ -31,6 +31,7 @@ class Updater:
     ) -> None:
         """`names` are the whole model's trainable parameters; `sharded` says that no rank has them all."""
         self.pieces = [piece for piece in pieces if piece.trainable]
+        self._empty = [piece.master for piece in self.pieces if not piece.master.numel()]
         self.updates = 0
         self.always_measure_norm = False
         self._plan, self._hw, self._sharded = plan, hw, sharded
@@ -67,6 +68,9 @@ class Updater:
     @torch.no_grad()
     def update(self, divisor: float = 1.0) -> StepReport:
         """Step from the masters' gradients, each `divisor` times too large, and clear them. Collective."""
+        # The CUDA kernels of apex and DeepSpeed silently skip their work when a list ends in an empty tensor.
+        for master in self._empty:
+            master.grad = None
         live = [piece for piece in self.pieces if piece.master.grad is not None]
         clip = self._plan.settings.clip
         norm = None

@@ -135,6 +135,21 @@ def test_fused_lamb_neither_wipes_nor_clips_the_gradients(site):
     assert engine.state_dict()["weight"].flatten().tolist() == pytest.approx([0.95, 0.975])
 
 
+def train_on_shards(kernels):
+    hw = accel.get_accelerator()
+    hw.capabilities = dataclasses.replace(hw.capabilities, optimizer_kernels=kernels)
+    engines = [
+        accel.prepare(network(), weight_decay=0.3, **sharding, **SETTINGS)
+        for sharding in ({"engine": "fsdp"}, {"zero": 2})
+    ]
+    return [(engine.plan.optimizer_kernel, train(engine, range(4))) for engine in engines]
+
+
+def test_fused_adam_updates_a_rank_whose_last_shard_is_empty(site):
+    expected = ("apex-fused", plain_losses(torch.optim.AdamW, 4))
+    assert run_ranks(train_on_shards, 2, ("apex-fused",))[0] == [expected, expected]
+
+
 def train_under_apex_ddp():
     options = {"message_size": 1000, "delay_allreduce": True, "micro_batch": 2, "weight_decay": 0.3}
     losses = train(accel.prepare(network(), engine="apex-ddp", **options, **SETTINGS), range(4))

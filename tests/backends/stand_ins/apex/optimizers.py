@@ -22,7 +22,9 @@ class _Fused(torch.optim.Optimizer):
             assert group["params"], "apex reads the first parameter of each group"
             group["step"] = group.get("step", 0) + 1
             assert type(group["step"]) is int
-            for p in (p for p in group["params"] if p.grad is not None):
+            live = [p for p in group["params"] if p.grad is not None]
+            # The kernel is launched at the last tensor's last chunk, and an empty one has none.
+            for p in live if live and live[-1].numel() else ():
                 assert type(p.data) is torch.Tensor and p.is_contiguous() and p.grad.is_contiguous()
                 assert p.grad.dtype == p.dtype == torch.float32
                 if not self.state[p]:
