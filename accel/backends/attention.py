@@ -8,6 +8,17 @@ from accel.errors import MaskError, ModelError
 from accel.masks import Mask
 
 
+def as_mask(mask: Mask | None) -> Mask:
+    if mask is None:
+        return Mask()
+    if not isinstance(mask, Mask):
+        raise MaskError(
+            f"A mask is an accel.Mask, not a {type(mask).__name__}: a bare tensor does not say what "
+            "True means. Use accel.Mask.from_tensor(t, 'bool-keep'), 'bool-hide' or 'additive'."
+        )
+    return mask
+
+
 def check_attention_inputs(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -> Mask:
     """Return the mask to apply, once it is known to fit the queries and keys."""
     if (
@@ -21,13 +32,7 @@ def check_attention_inputs(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -
             "queries, a value for every key, and key heads that divide the query heads; "
             f"not {list(q.shape)}, {list(k.shape)} and {list(v.shape)}."
         )
-    if mask is None:
-        return Mask()
-    if not isinstance(mask, Mask):
-        raise MaskError(
-            f"attention takes an accel.Mask, not {type(mask).__name__}: a bare tensor does not say what "
-            "True means. Use accel.Mask.from_tensor(t, 'bool-keep'), 'bool-hide' or 'additive'."
-        )
+    mask = as_mask(mask)
     if mask.needs_tensor:
         mask.check_fits(q.shape[0], q.shape[1], q.shape[2], k.shape[2])
     elif q.shape[2] == 1:

@@ -10,7 +10,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from accel.backends.attention import check_attention_inputs, sdpa_attention
+from accel.backends.attention import as_mask, check_attention_inputs, sdpa_attention
 from accel.backends.capabilities import Capabilities
 from accel.errors import BackendError, MaskError, SettingsError
 from accel.masks import Mask
@@ -135,7 +135,9 @@ class Accelerator(ABC):
         """This backend's fused form of an operation in `accel.ops`, or None to use the portable one."""
         return None
 
-    def fused_optimizer(self, kernel: str, groups: list[dict[str, Any]], **options: Any) -> torch.optim.Optimizer:
+    def fused_optimizer(
+        self, kernel: str, groups: list[dict[str, Any]], **options: Any
+    ) -> torch.optim.Optimizer:
         """Build an optimizer kernel that belongs to this backend's own library."""
         raise BackendError(f"The {self.name} backend has no optimizer kernel {kernel!r}.")
 
@@ -162,7 +164,7 @@ class Accelerator(ABC):
 
     def attention_mask(self, mask: Mask, q_len: int, k_len: int, dtype: torch.dtype | None = None) -> Tensor:
         """`mask` as a dense 4-D tensor in this backend's format, for code that takes no `Mask`."""
-        format = self.capabilities.mask_format
+        mask, format = as_mask(mask), self.capabilities.mask_format
         if format == "additive" and dtype is not None and not dtype.is_floating_point:
             raise MaskError(f"The {self.name} backend's masks are additive, so {dtype} cannot hold them.")
         return mask.render(format, q_len, k_len, self.device, dtype or torch.float32)

@@ -31,15 +31,13 @@ class CudaAccelerator(Accelerator):
 
     def __init__(self) -> None:
         _require_gpu()
-        # Properties are read without making a context, so no rank takes memory on another's GPU.
-        gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-        # Every rank must make the same plan, so the oldest card decides.
-        oldest = min(gpus, key=lambda gpu: (gpu.major, gpu.minor))
-        generation = (oldest.major, oldest.minor)
-        _require_kernels(oldest.name, generation)
+        # Every rank must make the same plan, so the oldest card decides. Asking makes no context on a card.
+        oldest = min(range(torch.cuda.device_count()), key=torch.cuda.get_device_capability)
+        gpu, generation = torch.cuda.get_device_name(oldest), torch.cuda.get_device_capability(oldest)
+        _require_kernels(gpu, generation)
         nccl = torch.distributed.is_available() and torch.distributed.is_nccl_available()
         self.capabilities = Capabilities(
-            hardware=f"{oldest.name} (compute capability {oldest.major}.{oldest.minor})",
+            hardware=f"{gpu} (compute capability {generation[0]}.{generation[1]})",
             # torch.cuda.is_bf16_supported() is also true where bf16 is only emulated.
             native_bf16=generation >= _BF16_CORES,
             native_fp16=generation >= _TENSOR_CORES,
@@ -138,10 +136,12 @@ _KERNELS: dict[str, Callable[..., Any]] = {"rms_norm": _rms_norm}
 
 def _require_gpu() -> None:
     built_for_gpus = torch.version.cuda or torch.version.hip
+    # Another vendor's plug-in may answer in torch.cuda's place, as Ascend's transfer_to_npu does.
+    answered_by_plug_in = str(getattr(torch.cuda.is_available, "__module__", "")).startswith("torch_")
     # torch gives the cause, such as a driver that is too old, only as a warning.
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
-        if built_for_gpus and torch.cuda.is_available():
+        if not answered_by_plug_in and torch.cuda.is_available():
             return
     visible = os.environ.get(VISIBLE_DEVICES)
     if visible is not None and visible.strip() in ("", "-1"):

@@ -120,6 +120,16 @@ def test_on_a_gpu_redirecting_changes_nothing(machine):
     assert fakes.synchronize.called and redirection.redirected == {}
 
 
+def test_a_users_own_stand_in_for_a_gpu_needs_no_cuda_build(machine):
+    machine(V100, build=None)
+    assert make_plan(resolve({}), describe()).precision == "fp16"
+
+
+def test_an_npu_that_answers_for_cuda_is_no_gpu(machine):
+    machine(A100, build=None, nodes=0).is_available.__module__ = "torch_npu.npu"
+    assert "no NVIDIA GPU" in selection.why_unavailable("cuda")
+
+
 def old_driver():
     warnings.warn("CUDA initialization: The NVIDIA driver on your system is too old.", stacklevel=1)
     return False

@@ -118,6 +118,11 @@ def test_the_dense_mask_is_4d_on_the_device_and_safe_to_change(accelerator):
     assert accelerator.attention_mask(mask, 3, 4).tolist() == before
 
 
+def test_a_bare_tensor_has_no_dense_form(accelerator):
+    with pytest.raises(MaskError, match="does not say what True means"):
+        accelerator.attention_mask(torch.ones(2, 4), 4, 4)
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
