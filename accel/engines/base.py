@@ -14,7 +14,7 @@ from torch import Tensor
 from accel.backends.base import Accelerator
 from accel.backends.ranks import current_ranks
 from accel.engines import batches, metrics, micro_batches, saving, world
-from accel.engines.loader import Loader
+from accel.engines.loader import Loader, Positions
 from accel.engines.micro_batches import Count, MicroBatch
 from accel.engines.pieces import Piece
 from accel.engines.scope import ForwardScope
@@ -49,8 +49,7 @@ class Engine(ABC):
         self._model_ranks = plan.world_size // plan.data_parallel
         self._data_rank = self.rank // self._model_ranks
         self._pending_passes, self._pending_items = 0, 0.0
-        self._positions: list[int] = []
-        self._loaders = 0
+        self._positions = Positions()
         self._scope = ForwardScope.attach(
             self.model, plan.settings, self.rank // plan.settings.tensor_parallel
         )
@@ -94,7 +93,12 @@ class Engine(ABC):
         if not parts:
             self._end_step(self._updater.idle(), "its batch has no counted items")
             return torch.zeros((), device=self.hw.device)
-        loss = world.sum_over_ranks(self._train(parts, loss_fn))
+        try:
+            loss = world.sum_over_ranks(self._train(parts, loss_fn))
+        except BaseException:
+            # A script may go on after running out of memory, or a notebook after an interrupt.
+            self.model.zero_grad()
+            raise
         self._step(1.0)
         return loss
 
@@ -137,11 +141,11 @@ class Engine(ABC):
         batch = batch or self.plan.settings.batch
         if not batch:
             raise SettingsError("The loader needs the global batch. Pass batch=N to it or to accel.prepare.")
-        self._loaders += 1
-        self._positions += [0] * (self._loaders - len(self._positions))
-        seed = self.plan.settings.seed if shuffle else None
         place = (self.plan.data_parallel, self._data_rank)
-        return Loader(dataset, batch, seed, place, self._positions, self._loaders - 1, options)
+        if not shuffle:
+            return Loader(dataset, batch, None, place, [0], 0, options)
+        slot = self._positions.slot_of(dataset)
+        return Loader(dataset, batch, self.plan.settings.seed, place, self._positions.rows, slot, options)
 
     def gather(self, rows: Tensor) -> Tensor:
         """The rows of all data-parallel ranks, in order. Their numbers may differ."""
@@ -159,7 +163,7 @@ class Engine(ABC):
         self, path: str | os.PathLike[str], extra: Mapping[str, Any] | None = None, frozen: bool = True
     ) -> None:
         """Write a checkpoint for any engine. `extra` is JSON; `frozen=False` omits frozen weights."""
-        progress = {"step": self.steps, "positions": self._positions, "extra": dict(extra or {})}
+        progress = {"step": self.steps, "positions": self._positions.rows, "extra": dict(extra or {})}
         saving.save(path, self._source, self._pieces, self._updater, self.plan.settings, progress, frozen)
 
     def load(self, path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -168,8 +172,7 @@ class Engine(ABC):
         self._publish()
         self.steps = checkpoint.step
         self._scope.start_step(self.steps)
-        saved = checkpoint.contents["positions"]
-        self._positions[:] = saved + [0] * (self._loaders - len(saved))
+        self._positions.restore(checkpoint.contents["positions"])
         return checkpoint.extra
 
     def _train(self, parts: list[MicroBatch], loss_fn: LossFunction) -> Tensor:

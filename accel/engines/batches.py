@@ -1,6 +1,8 @@
 """Batches are tensors, or dicts and tuples of them, with a row in each first dimension."""
 
+from collections import UserDict
 from collections.abc import Callable, Mapping
+from copy import copy
 from typing import Any
 
 import numpy
@@ -15,7 +17,13 @@ def _map_columns(batch: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(batch, (Tensor, numpy.ndarray)):
         return change(batch) if batch.ndim else batch
     if isinstance(batch, Mapping):
-        return {key: _map_columns(value, change) for key, value in batch.items()}
+        columns = {key: _map_columns(value, change) for key, value in batch.items()}
+        if not isinstance(batch, UserDict):
+            return columns
+        # Transformers' tokenizers return one, and loss functions read it by attribute.
+        same_kind = copy(batch)
+        same_kind.data = columns
+        return same_kind
     if isinstance(batch, list) and all(isinstance(item, (str, int, float)) for item in batch):
         return change(batch)
     if isinstance(batch, (tuple, list)):

@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from accel.engines import all_reduce
+from accel.engines import all_reduce, world
+from accel.engines.base import log
 from accel.engines.pieces import Piece
 from accel.engines.single import SingleEngine
 from accel.engines.updater import StepReport
@@ -17,6 +18,10 @@ from accel.engines.updater import StepReport
 # The wrapper runs between the passes, when buffers must not change. torch 2.13 renamed the option.
 _RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
 _NO_BUFFER_SYNC: dict[str, Any] = {"forward_sync_buffers" if _RENAMED else "broadcast_buffers": False}
+_REENTRANT = (
+    "The model uses reentrant activation checkpointing, which hides parameters from ddp, so gradients are "
+    "reduced after the backward pass. To overlap the two, checkpoint with use_reentrant=False."
+)
 
 
 class LossCarrier(nn.Module):
@@ -38,6 +43,7 @@ class DdpEngine(SingleEngine):
         pieces = super()._place()
         settings = self.plan.settings
         self._reducer = None
+        self._graph_was_searched = not self._may_skip_parameters
         if not settings.delay_allreduce:
             self._reducer = DistributedDataParallel(
                 LossCarrier(self.model),
@@ -50,6 +56,12 @@ class DdpEngine(SingleEngine):
         return pieces
 
     def _backward(self, loss: Tensor, last: bool) -> None:
+        if self._reducer is not None and not self._graph_was_searched:
+            self._graph_was_searched = True
+            if world.any_rank(_has_reentrant_checkpoint(loss)):
+                self._reducer = None
+                if self.rank == 0:
+                    log.warning(_REENTRANT)
         if self._reducer is None:
             loss.backward()
             return
@@ -73,3 +85,15 @@ class DdpEngine(SingleEngine):
             )
             grads.append(parameter.grad)
         all_reduce.average(grads, dist.group.WORLD, self.plan.settings.bucket_mb)
+
+
+def _has_reentrant_checkpoint(loss: Tensor) -> bool:
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            if node.name() == "CheckpointFunctionBackward":
+                return True
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return False

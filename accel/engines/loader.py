@@ -1,5 +1,6 @@
 """A shuffled, sharded loader whose position is one integer: the rows handed out so far."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,34 @@ from torch.utils.data import DataLoader, default_collate
 
 from accel.engines.batches import rank_share, take_rows
 from accel.errors import DataError
+
+# DataLoader's keywords that would choose the rows.
+_NOT_OFFERED = ("batch_size", "drop_last", "sampler", "batch_sampler")
+
+
+class Positions:
+    """The rows handed out of each shuffled dataset, in order of first use.
+
+    They belong to the dataset, so that a script that makes a loader for each epoch gets a new order for each.
+    """
+
+    def __init__(self) -> None:
+        self.rows: list[int] = []
+        self._datasets: list[Callable[[], Any]] = []
+
+    def slot_of(self, dataset: Any) -> int:
+        for slot, known in enumerate(self._datasets):
+            if known() is dataset:
+                return slot
+        try:
+            self._datasets.append(weakref.ref(dataset))
+        except TypeError:  # Lists take no weak reference.
+            self._datasets.append(lambda: dataset)
+        self.restore(self.rows)
+        return len(self._datasets) - 1
+
+    def restore(self, rows: list[int]) -> None:
+        self.rows[:] = rows + [0] * (len(self._datasets) - len(rows))
 
 
 @dataclass
@@ -45,6 +74,12 @@ class Loader:
             hasattr(self._dataset, "__getitem__") and hasattr(self._dataset, "__len__") and len(self._dataset)
         ):
             raise DataError("The loader needs a dataset with a length above 0 and rows that can be indexed.")
+        for option in _NOT_OFFERED:
+            if option in self._options:
+                raise DataError(
+                    f"The loader takes no {option}: it chooses the rows itself, and drops none. "
+                    "Pass the global batch as batch=N, and shuffle=False to keep the order."
+                )
 
     @property
     def position(self) -> int:

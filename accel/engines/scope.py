@@ -1,8 +1,9 @@
 """What surrounds a forward pass: autocast, and a random stream that depends only on the step."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -80,10 +81,24 @@ def _widen(tensor: Tensor) -> Tensor:
 
 
 def cast_norm_inputs(model: nn.Module) -> None:
-    """Autocast leaves norm layers alone on some backends, where half weights refuse fp32 inputs."""
+    """Let norm layers, which autocast leaves alone on some backends, run with half weights."""
     for module in model.modules():
         if isinstance(module, (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)) and module.weight is not None:
             module.register_forward_pre_hook(_match_weight)
+        elif isinstance(module, nn.modules.batchnorm._NormBase) and module.affine:
+            module.forward = partial(_with_fp32_weights, module, module.forward)
+
+
+def _with_fp32_weights(module: nn.Module, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    """Batch norm's weights must match its running statistics, which stay fp32."""
+    # An instance's own attribute hides the parameter of that name, and engines still find the parameter.
+    wide = {name: weight.float() for name, weight in module.named_parameters(recurse=False)}
+    vars(module).update(wide)
+    try:
+        return forward(input)
+    finally:
+        for name in wide:
+            del vars(module)[name]
 
 
 def _match_weight(module: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:

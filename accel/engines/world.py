@@ -3,6 +3,7 @@
 import atexit
 import os
 import re
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -36,8 +37,14 @@ def join(hw: Accelerator, even_alone: bool = False) -> Ranks:
         dist.init_process_group(hw.process_group_backend(), rank=ranks.rank, world_size=ranks.world_size)
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(_thread_share(ranks))
-    atexit.register(leave)
+    atexit.register(leave if hw.capabilities.shared_device else _leave_unless_failed)
     return ranks
+
+
+def _leave_unless_failed() -> None:
+    """A device's group waits for the other ranks, and a launcher ends those only once this one has gone."""
+    if not hasattr(sys, "last_value"):
+        leave()
 
 
 def leave() -> None:

@@ -25,6 +25,15 @@ def build_optimizer(
                 f"The optimizer factory returned {type(made).__name__}. It must return a torch optimizer, "
                 "as `lambda params: torch.optim.SGD(params, lr=0.1)` does."
             )
+        given = {id(p) for group in groups for p in group["params"]}
+        if any(
+            id(p) not in given and p.requires_grad for group in made.param_groups for p in group["params"]
+        ):
+            raise SettingsError(
+                "The optimizer factory used other tensors than those it was given, and they would never be "
+                "updated. Use its argument, as `lambda params: torch.optim.SGD(params, lr=0.1)` does, and "
+                "keep every trainable tensor inside the model."
+            )
         return made
     options: dict[str, Any] = {"lr": settings.lr, "betas": tuple(settings.betas), "eps": settings.eps}
     if rule == "bert-adam":

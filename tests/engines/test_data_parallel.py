@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import accel
 from accel.engines import world
@@ -127,13 +128,21 @@ def test_deepspeed_does_not_clip_unasked(stage):
     assert on_each_rank(unclipped, 2, [(0,), (1,), (2,), (3,)], (stage,)) == [-49, -49]
 
 
-def recomputed(engine_name):
+class Reentrant(Net):
+    def forward(self, ids):
+        hidden = checkpoint(self.blocks, self.frozen(self.tokens(ids)), use_reentrant=True)
+        return self.head(hidden) * self.gain
+
+
+def recomputed(engine_name, by):
+    if by == "the model":
+        return train(accel.prepare(Reentrant, micro_batch=2, **RECIPE, **ENGINES[engine_name]), 4)[0]
     return train(
         accel.prepare(Net, checkpoint_activations=True, micro_batch=2, **RECIPE, **ENGINES[engine_name]), 4
     )[0]
 
 
-RECOMPUTED = [("ddp",), ("fsdp",), ("zero3",)]
+RECOMPUTED = [(name, by) for name in ("ddp", "fsdp", "zero3") for by in ("accel", "the model")]
 
 
 @pytest.mark.parametrize("case", RECOMPUTED, ids="-".join)

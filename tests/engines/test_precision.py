@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import accel
+from accel.testing import run_ranks
 from tests.engines.launching import on_each_rank
 from tests.engines.reference import ENGINES, RECIPE, Net, plain_loop, seeded, token_loss, train
 
@@ -96,6 +97,25 @@ def test_every_engine_keeps_exact_masters_in_half_precision(case):
     start, losses = on_each_rank(half_curve, 2, HALF_ENGINES, case)[0]
     assert torch.equal(start, seeded().tokens.weight)
     assert losses == pytest.approx(plain_loop(seeded(), 10)[0], rel=0.02)
+
+
+def batch_norm_curves():
+    def build():
+        return nn.Sequential(nn.Conv1d(2, 4, 1), nn.BatchNorm1d(4), nn.Tanh(), nn.Conv1d(4, 1, 1))
+
+    rows = torch.randn(8, 2, 3, generator=torch.Generator().manual_seed(0))
+    results = []
+    for name in ("ddp", "fsdp", "zero2", "zero3"):
+        engine = accel.prepare(build, precision="bf16", lr=0.03, **ENGINES[name])
+        for _ in range(4):
+            loss = engine.train_step(engine.shard(rows), lambda model, x: (model(x) - 1).square().mean())
+        results.append({**engine.state_dict(), "loss": loss})
+    return [{key: result[key] for key in ("1.bias", "1.running_var", "loss")} for result in results]
+
+
+def test_batch_norm_runs_on_half_shards_with_fp32_statistics():
+    expected, *sharded = run_ranks(batch_norm_curves, 2)[0]
+    torch.testing.assert_close(sharded, [expected] * 3, rtol=0.02, atol=0.005)
 
 
 @pytest.mark.parametrize("precision", HALVES)

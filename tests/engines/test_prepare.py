@@ -112,6 +112,42 @@ def test_the_loader_shuffles_each_epoch_and_resumes_inside_the_second(tmp_path):
     assert [batch.tolist() for _ in range(2) for batch in loader] == epochs[1][1:] + epochs[2]
 
 
+def test_a_loader_made_for_each_epoch_goes_on_from_the_last():
+    rows = list(range(10))
+    kept, remade = (accel.prepare(nn.Linear(1, 1), batch=10) for _ in range(2))
+    loader = kept.loader(rows)
+    for _ in range(3):
+        assert next(iter(remade.loader(rows, shuffle=False))).tolist() == rows
+        assert next(iter(remade.loader(rows))).tolist() == next(iter(loader)).tolist()
+
+
+def test_a_step_that_raised_leaves_no_gradients_behind():
+    def fails_late(model, batch):
+        if len(batch["labels"]) == 1:
+            raise torch.OutOfMemoryError
+        return token_loss(model, batch)
+
+    engine = accel.prepare(Net, micro_batch=2, **RECIPE)
+    with pytest.raises(torch.OutOfMemoryError):
+        engine.train_step(batch_at(5), fails_late, count=count_tokens)
+    assert train(engine, 3)[1] == pytest.approx(plain_loop(seeded(), 3)[1], rel=1e-5)
+
+
+def test_a_tokenizers_batch_is_still_read_by_attribute():
+    from transformers import BatchEncoding
+
+    engine = accel.prepare(nn.Linear(1, 1), micro_batch=1)
+    batch = BatchEncoding({"input_ids": torch.tensor([[1.0], [3.0]])})
+    means, _ = engine.eval_step(engine.shard(batch), lambda model, rows: rows.input_ids.mean())
+    assert (means["loss"], len(batch.input_ids)) == (2, 2)
+
+
+def test_a_factory_that_ignores_the_masters_is_refused():
+    model = nn.Linear(1, 1)
+    with pytest.raises(accel.AccelError, match="Use its argument"):
+        accel.prepare(model, optimizer=lambda _: torch.optim.SGD(model.parameters()), precision="fp16-master")
+
+
 def test_a_spilled_build_gives_the_same_weights_from_files():
     def build():
         model = nn.Sequential(nn.Linear(300, 300), nn.Linear(300, 300))
@@ -147,6 +183,7 @@ def test_what_is_no_model_is_refused(model, said):
         (lambda engine: engine.train_step(torch.ones(2, 1), lambda m, x: m(x)), "one number"),
         (lambda engine: engine.train_step(torch.ones(2, 1), lambda m, x: m(x), count=lambda x: x), "count"),
         (lambda engine: engine.loader([1]), "batch=N"),
+        (lambda engine: engine.loader([1], 1, drop_last=True), "drops none"),
         (lambda engine: engine.reduce(1, "median"), "sum, mean"),
     ],
 )
