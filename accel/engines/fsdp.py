@@ -1,9 +1,10 @@
 """Weights, gradients and optimizer state sharded over the ranks by torch's `fully_shard`."""
 
 from collections import Counter
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
@@ -12,6 +13,7 @@ from torch.distributed.fsdp import (
     OffloadPolicy,
     fully_shard,
 )
+from torch.utils._pytree import tree_any_only, tree_map_only
 
 from accel.engines.base import Engine
 from accel.engines.dtensors import local_region, local_tensor
@@ -48,6 +50,7 @@ class FsdpEngine(Engine):
 
         source.move_buffers(self.hw.device)
         self._usage = UsageWatch(source, self._may_skip_parameters)
+        own_model = source.shape.architecture is not None
         waiting = dict.fromkeys(source.shapes)
         self._units: list[FSDPModule] = []
         for module in [*self._separable_blocks(), self.model]:
@@ -56,6 +59,8 @@ class FsdpEngine(Engine):
             source.materialize(names, self.hw.device)
             for name in names:
                 del waiting[name]
+            if not own_model:
+                module.register_forward_hook(_without_views)
             unit = fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
             # Not every collective library has a mean.
             unit.set_force_sum_reduction_for_comms(True)
@@ -100,3 +105,14 @@ class FsdpEngine(Engine):
         # A forward pass with no backward leaves gathered weights behind, which are now stale.
         for unit in self._units:
             unit.reshard()
+
+
+def _without_views(module: nn.Module, args: Any, output: Any) -> Any:
+    """FSDP gathers for the backward pass in a hook on each output, which a view loses if changed in place."""
+
+    def is_view(tensor: Tensor) -> bool:
+        return tensor.requires_grad and tensor._base is not None
+
+    if not tree_any_only(Tensor, is_view, output):
+        return None
+    return tree_map_only(Tensor, lambda tensor: tensor.clone() if is_view(tensor) else tensor, output)

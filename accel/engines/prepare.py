@@ -62,6 +62,10 @@ def _start(source: Source, plan: Plan, hw: Accelerator) -> Engine:
     if hw.capabilities.tf32:
         hw.set_tf32(settings.tf32)
     source.copy_from_first_rank()
+    for table in source.model.modules() if name != "single" else ():
+        # Few collectives take sparse gradients, and the update is dense in any case.
+        if isinstance(table, (torch.nn.Embedding, torch.nn.EmbeddingBag)):
+            table.sparse = False
     apply_savers(source.model, settings, hw)
     if settings.compile:
         # Block by block: the blocks share one compilation, and the engines' hooks stay outside it.

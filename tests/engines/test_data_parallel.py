@@ -12,6 +12,7 @@ from tests.engines.launching import on_each_rank
 from tests.engines.reference import (
     ENGINES,
     RECIPE,
+    VOCAB,
     Net,
     batch_at,
     count_tokens,
@@ -178,6 +179,20 @@ ROUTED = [("ddp",), ("ddp-delayed",), ("fsdp",), ("zero0",), ("zero1",), ("zero2
 @pytest.mark.parametrize("case", ROUTED, ids="-".join)
 def test_ranks_may_use_different_parameters(case):
     torch.testing.assert_close(on_each_rank(routed, 2, ROUTED, case)[0], routed("single"))
+
+
+def sparse_and_in_place(*engine_names):
+    def build():
+        layers = [layer for _ in range(2) for layer in (nn.Linear(8, 8), nn.ReLU(inplace=True))]
+        return nn.Sequential(nn.Embedding(VOCAB, 8, sparse=True), *layers, nn.Linear(8, VOCAB))
+
+    engines = (accel.prepare(build, **RECIPE, **ENGINES.get(name, {})) for name in engine_names)
+    return [train(engine, 3)[0] for engine in engines]
+
+
+def test_sparse_embeddings_and_in_place_activations_train_on_shards():
+    expected = pytest.approx(sparse_and_in_place("single")[0], rel=1e-4)
+    assert run_ranks(sparse_and_in_place, 2, "fsdp", "zero3")[0] == [expected, expected]
 
 
 class Reordered(nn.Module):
