@@ -11,7 +11,12 @@ from accel.errors import SettingsError
 # Per launcher, the variables for rank, world size, local rank and local world size.
 _LAUNCHERS = (
     ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    (
+        "OMPI_COMM_WORLD_RANK",
+        "OMPI_COMM_WORLD_SIZE",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+    ),
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
     ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
@@ -42,7 +47,11 @@ def ranks_from(environment: Mapping[str, str]) -> Ranks:
         if rank_key not in environment or world_key not in environment:
             continue
         # A batch script has Slurm's variables too, but it is one process: only srun starts a step.
-        if rank_key == "SLURM_PROCID" and "SLURM_JOB_ID" in environment and "SLURM_STEP_ID" not in environment:
+        if (
+            rank_key == "SLURM_PROCID"
+            and "SLURM_JOB_ID" in environment
+            and "SLURM_STEP_ID" not in environment
+        ):
             continue
         rank, world_size = _number(environment, rank_key), _number(environment, world_key)
         if rank >= world_size:

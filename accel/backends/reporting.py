@@ -16,7 +16,8 @@ def see_memory_usage(label: str = "memory") -> None:
     """Print the device's memory in use, its peak and its size, on the first rank."""
     hw = get_accelerator()
     print_rank_0(
-        f"{label}: {format_bytes(hw.memory_allocated())} in use, peak {format_bytes(hw.max_memory_allocated())}, "
+        f"{label}: {format_bytes(hw.memory_allocated())} in use, "
+        f"peak {format_bytes(hw.max_memory_allocated())}, "
         f"of {format_bytes(hw.total_memory())} on {hw.current_device_name()} ({hw.capabilities.hardware})"
     )
 
