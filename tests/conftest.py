@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,14 @@ def private_data_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ACCEL_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_process_group_left():
+    """A sharding engine on one process makes a group of one, which later modules would take for their job."""
+    yield
+    if world := sys.modules.get("accel.engines.world"):
+        world.leave()
 
 
 def unavailable(reason):

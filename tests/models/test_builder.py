@@ -74,7 +74,6 @@ def test_only_rank_0_reports_the_build(capsys, monkeypatch):
     assert "1 layers, hidden 24, 12 heads" in config and f"{count(model):,} parameters" in config
     assert before.startswith("before") and after.startswith("after") and "in use" in after
 
-    monkeypatch.setattr("torch.distributed.is_initialized", lambda: False)  # Other tests leave a group.
     for name, value in {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2"}.items():
         monkeypatch.setenv(name, value)
     build_transformer_model("bert", "bert", layers=1, hidden=24, vocab_size=10)[0]()

@@ -258,7 +258,6 @@ def test_any_request_gives_a_consistent_plan_or_a_fix(machine, asked):
 def test_slurm_may_show_each_task_only_its_own_device(monkeypatch):
     hw = accel.get_accelerator("cpu")
     monkeypatch.setattr(hw, "capabilities", replace(hw.capabilities, shared_device=False))
-    monkeypatch.setattr("torch.distributed.is_initialized", lambda: False)  # Other tests leave a group.
     for name, value in {"PROCID": "1", "NTASKS": "4", "LOCALID": "1", "TRES_PER_TASK": "cpu=2"}.items():
         monkeypatch.setenv(f"SLURM_{name}", value)
     assert "4 processes need a device each" in refusal(describe("cpu"))
