@@ -1,11 +1,12 @@
 """Tokenising, once and in a stream: text into one run of tokens, labelled tables into rows."""
 
 import hashlib
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 
@@ -20,6 +21,8 @@ from accel.textfiles import TextFile
 
 _BATCH = 2**18  # characters of table rows tokenised at once
 T = TypeVar("T")
+
+_WRITE_BACK_BYTES = 2**24
 
 
 @dataclass(frozen=True)
@@ -113,13 +116,22 @@ def tokenise_text(paths: list[Path], tokenizer: Tokenizer, text_column: str) -> 
         with reading.bar, open(folder / "tokens.bin", "wb") as out:
             for file in reading.files:
                 for ids in _naming(file, _documents(reading, file, tokenizer, text_column, out.tell() > 0)):
-                    out.write(ids.astype(tokenizer.dtype, copy=False).data)
+                    _append(out, ids.astype(tokenizer.dtype, copy=False))
         return reading.facts()
 
     recipe = ["text", tokenizer.fingerprint(), [is_table(path) and text_column for path in paths]]
     folder, facts = cached(paths, recipe, build)
     tokens = Tokens.join(map_file(folder / "tokens.bin", tokenizer.dtype))
     return Tokenised(tokens, facts["digest"], _notes(paths, facts))
+
+
+def _append(out: BinaryIO, ids: np.ndarray) -> None:
+    """Written tokens go to the disk as they come, so that a large corpus does not fill the page cache."""
+    windows = out.tell() // _WRITE_BACK_BYTES
+    out.write(ids.data)
+    if out.tell() // _WRITE_BACK_BYTES > windows and hasattr(os, "posix_fadvise"):
+        # This starts writing the newest pages, and frees those that are already written.
+        os.posix_fadvise(out.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _documents(
@@ -155,7 +167,7 @@ def tokenise_rows(paths: list[Path], tokenizer: Tokenizer, text_column: str, lab
                 columns.append({"values": [], "lines": []})
                 for rows in _naming(file, encoded(file)):
                     lengths += map(len, rows)
-                    out.write(np.concatenate(rows).astype(tokenizer.dtype).data)
+                    _append(out, np.concatenate(rows).astype(tokenizer.dtype))
         np.cumsum(lengths, dtype="<i8").tofile(folder / "bounds.bin")
         return {**reading.facts(), "columns": columns}
 
