@@ -34,6 +34,8 @@ class Capabilities:
     pinned_memory: bool = False
     compile: bool = False
     simulated: bool = False
+    # Whether torch's fused Adam divides gradients by its `grad_scale`. Ascend's takes it and never reads it.
+    fused_grad_scale: bool = False
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ class CudaAccelerator(Accelerator):
             optimizer_kernels=("apex-fused", "torch-fused", "deepspeed-fused"),
             pinned_memory=True,
             compile=generation >= _TENSOR_CORES,
+            fused_grad_scale=True,
         )
 
     def device_count(self) -> int:

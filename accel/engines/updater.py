@@ -124,7 +124,7 @@ class Updater:
         return world.sum_over_ranks(squared) if self._sharded else squared
 
     def _divide(self, live: list[Piece], divisor: Tensor) -> None:
-        if self._plan.settings.optimizer_kernel == "torch-fused":
+        if self._plan.settings.optimizer_kernel == "torch-fused" and self._hw.capabilities.fused_grad_scale:
             # The fused kernel divides as it reads, which saves a pass over the gradients.
             vars(self.optimizer)["grad_scale"] = divisor
         elif live:

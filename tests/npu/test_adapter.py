@@ -1,6 +1,7 @@
 """The real adapter, over the stand-in, against plain torch on the host."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from accel import Mask
 from accel.backends.sim_npu import simulate, vendor
 from accel.errors import BackendError
 from accel.ops import reference
+from accel.testing.conformance import CHECKS, run_check
 
 
 @pytest.fixture
@@ -198,3 +200,9 @@ def test_the_scaler_loads_a_state_saved_on_another_backend(hw):
     scaler = hw.grad_scaler()
     scaler.load_state_dict(state)
     assert scaler.get_scale() == 8
+
+
+def test_conformance_catches_a_divisor_left_to_the_cards_adam(hw, monkeypatch):
+    monkeypatch.setattr(hw, "capabilities", replace(hw.capabilities, fused_grad_scale=True))
+    outcome = run_check(next(check for check in CHECKS if "Adam kernels" in check.name), hw)
+    assert outcome.status == "failed" and "torch-fused with clipping" in outcome.detail

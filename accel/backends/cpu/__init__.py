@@ -52,6 +52,7 @@ class CpuAccelerator(Accelerator):
             host_memory=True,
             shared_device=True,
             compile=True,
+            fused_grad_scale=True,
         )
         self._peak = 0
 

@@ -115,6 +115,9 @@ class _Operator:
             if crossing.strays:
                 self._check_strays(name, crossing.strays)
                 crossing.strays.clear()
+        if self.name in ("_fused_adam_", "_fused_adamw_"):
+            # The card's kernel takes these two and reads neither.
+            given.update(grad_scale=None, found_inf=None)
         stays = self._place_result(given) if self.is_factory else True
         written = [view for name in self.written for view in _tensors_in(given.get(name))]
         # Inputs that are already infinite, as in an additive mask, are no overflow.

@@ -1,5 +1,6 @@
 """Checks of the optimizers and of short training runs, against plain PyTorch on the host."""
 
+import math
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -23,41 +24,60 @@ from accel.testing.conformance.check import (
 from accel.testing.processes import run_ranks
 
 _STEPS, _LR, _VOCABULARY = 6, 3e-3, 48
+_ADAMS = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam}
+# Each way in which gradients are divided before the update, and the settings that cause it.
+_DIVISIONS: dict[str, dict[str, Any]] = {
+    "whole gradients": {},
+    "clipping": {"clip": 0.1},
+    "counting": {},
+    "unscaling": {"precision": "fp16", "initial_loss_scale": 256.0},
+}
 Batch = dict[str, Tensor]
 
 
 def adam_kernels(hw: Accelerator) -> str:
-    """Every kernel that the planner accepts here gives torch.optim's weights."""
+    """Every kernel that the planner accepts here gives torch.optim's weights, also from divided gradients."""
     notes = []
     for kernel in dict.fromkeys(("multi-tensor", *hw.capabilities.optimizer_kernels)):
-        try:
-            for rule, plain in (("adamw", torch.optim.AdamW), ("adam", torch.optim.Adam)):
-                _compare_adam(hw, kernel, rule, plain)
-            notes.append(kernel)
-        except SettingsError:
-            if kernel == "multi-tensor":
-                raise
-            notes.append(f"not available: {kernel}")
+        for rule in _ADAMS:
+            try:
+                for division in _DIVISIONS:
+                    _compare_adam(hw, kernel, rule, division)
+                notes.append(f"{kernel} {rule}")
+            except SettingsError:
+                if kernel == "multi-tensor":
+                    raise
+                notes.append(f"not available: {kernel} {rule}")
     return ", ".join(notes)
 
 
-def _compare_adam(hw: Accelerator, kernel: str, rule: str, plain: Any) -> None:
+def _compare_adam(hw: Accelerator, kernel: str, rule: str, division: str) -> None:
+    settings = _DIVISIONS[division]
+    precision = settings.get("precision", "fp32")
+    if precision not in hw.capabilities.dtypes:
+        return
+
     def layer() -> nn.Linear:
         made = nn.Linear(8, 4, bias=False)
         made.load_state_dict({"weight": noise(4, 8, seed=1)})
         return made
 
-    options = {"lr": 0.1, "betas": (0.8, 0.9), "weight_decay": 0.2, "eps": 1e-3}
-    engine = _prepare(hw.name, layer(), optimizer=rule, optimizer_kernel=kernel, **options)
+    # With a small eps Adam takes the same step whatever the size of the gradients, which would hide a fault.
+    options: dict[str, Any] = {"lr": 0.3, "betas": (0.8, 0.9), "weight_decay": 0.2, "eps": 1.0}
+    engine = _prepare(hw.name, layer(), optimizer=rule, optimizer_kernel=kernel, **options, **settings)
     expected = layer()
-    optimizer = plain(expected.parameters(), foreach=False, **options)
+    optimizer = _ADAMS[rule](expected.parameters(), foreach=False, **options)
     for step in range(3):
         rows = noise(5, 8, seed=step)
-        engine.train_step(rows, lambda model, x: model(x).square().mean())
+        loss = engine(rows.to(hw.device)).square().mean()
+        engine.backward(loss, count=len(rows) if division == "counting" else None)
+        engine.step()
         optimizer.zero_grad()
         expected(rows).square().mean().backward()
+        nn.utils.clip_grad_norm_(expected.parameters(), settings.get("clip", math.inf))
         optimizer.step()
-    expect_close(f"the weights after {rule} by {kernel}", engine.state_dict()["weight"], expected.weight)
+    what = f"the weights after {rule} by {kernel} with {division}"
+    expect_close(what, engine.state_dict()["weight"], expected.weight, TOLERANCE[precision])
 
 
 def lamb_and_bert_adam(hw: Accelerator) -> None:
