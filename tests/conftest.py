@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from accel.backends.selection import SIMULATORS
 from accel.testing import processes
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
@@ -30,6 +31,21 @@ def no_process_group_left():
     yield
     if world := sys.modules.get("accel.engines.world"):
         world.leave()
+
+
+@pytest.fixture
+def backend(accelerator):
+    """The backend's name, for the long matrices. They run on a simulator only where it is named."""
+    return accelerator.name
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("accel_backends") or os.environ.get("ACCEL_TEST_BACKENDS"):
+        return
+    long = [item for item in items if "backend" in item.fixturenames and hasattr(item, "callspec")]
+    left_out = {item for item in long if item.callspec.params.get("accelerator") in SIMULATORS}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def unavailable(reason):

@@ -5,6 +5,8 @@ from functools import cache
 
 import pytest
 
+import accel
+from accel.backends.selection import why_unavailable
 from accel.testing import run_ranks
 
 
@@ -27,8 +29,20 @@ def _launch(function, world_size, cases, backend):
         return error
 
 
+def other_backend(backend):
+    """One to hand a checkpoint to: the host for a device, and a simulated device for the host."""
+    return "cpu" if backend != "cpu" or why_unavailable("sim-npu") else "sim-npu"
+
+
+def require_devices(backend, world_size):
+    hw = accel.get_accelerator(backend)
+    if not hw.capabilities.shared_device and hw.device_count() < world_size:
+        pytest.skip(f"needs {world_size} devices, and {backend} has {hw.device_count()}")
+
+
 def on_each_rank(function, world_size, cases, case, backend="cpu"):
     """Each rank's result of `function(*case)`. All of `cases` run at the first call."""
+    require_devices(backend, world_size)
     results = _launch(function, world_size, tuple(cases), backend)
     if isinstance(results, Exception):
         pytest.fail(str(results), pytrace=False)

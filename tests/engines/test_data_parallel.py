@@ -7,7 +7,6 @@ from torch.utils.checkpoint import checkpoint
 
 import accel
 from accel.engines import world
-from accel.testing import run_ranks
 from tests.engines.launching import on_each_rank
 from tests.engines.reference import (
     ENGINES,
@@ -63,10 +62,10 @@ def rates():
     return seen
 
 
-def test_the_schedule_does_not_depend_on_the_world_size():
+def test_the_schedule_does_not_depend_on_the_world_size(backend, on_ranks):
     expected = [step / 10 for step in range(1, 11)] + [1 - step / 90 for step in range(90)]
     assert rates() == pytest.approx(expected)
-    assert run_ranks(rates, 4)[3] == pytest.approx(expected)
+    assert on_ranks(rates, 4)[3] == pytest.approx(expected)
 
 
 def metrics():
@@ -110,10 +109,10 @@ OWN_LOOPS = [(engine, "each") for engine in ENGINES] + [("ddp", "counted"), ("ze
 
 
 @pytest.mark.parametrize("case", OWN_LOOPS, ids="-".join)
-def test_an_own_loop_updates_once_in_four_micro_batches(case):
+def test_an_own_loop_updates_once_in_four_micro_batches(backend, case):
     model = seeded()
     plain_loop(model, 3, batch_at=full_batch)
-    for steps, weights in on_each_rank(own_loop, 2, OWN_LOOPS, case):
+    for steps, weights in on_each_rank(own_loop, 2, OWN_LOOPS, case, backend):
         assert steps == 3
         torch.testing.assert_close(weights, model.state_dict(), atol=1e-4, rtol=0)
 
@@ -125,8 +124,8 @@ def unclipped(stage):
 
 
 @pytest.mark.parametrize("stage", range(4))
-def test_deepspeed_does_not_clip_unasked(stage):
-    assert on_each_rank(unclipped, 2, [(0,), (1,), (2,), (3,)], (stage,)) == [-49, -49]
+def test_deepspeed_does_not_clip_unasked(backend, stage):
+    assert on_each_rank(unclipped, 2, [(0,), (1,), (2,), (3,)], (stage,), backend) == [-49, -49]
 
 
 class Reentrant(Net):
@@ -147,8 +146,8 @@ RECOMPUTED = [(name, by) for name in ("ddp", "fsdp", "zero3") for by in ("accel"
 
 
 @pytest.mark.parametrize("case", RECOMPUTED, ids="-".join)
-def test_activation_checkpointing_with_frozen_and_unused_parameters(case):
-    assert on_each_rank(recomputed, 2, RECOMPUTED, case)[0] == pytest.approx(
+def test_activation_checkpointing_with_frozen_and_unused_parameters(backend, case):
+    assert on_each_rank(recomputed, 2, RECOMPUTED, case, backend)[0] == pytest.approx(
         plain_loop(seeded(), 4)[0], rel=1e-4
     )
 
@@ -177,8 +176,8 @@ ROUTED = [("ddp",), ("ddp-delayed",), ("fsdp",), ("zero0",), ("zero1",), ("zero2
 
 
 @pytest.mark.parametrize("case", ROUTED, ids="-".join)
-def test_ranks_may_use_different_parameters(case):
-    torch.testing.assert_close(on_each_rank(routed, 2, ROUTED, case)[0], routed("single"))
+def test_ranks_may_use_different_parameters(backend, case):
+    torch.testing.assert_close(on_each_rank(routed, 2, ROUTED, case, backend)[0], routed("single"))
 
 
 def sparse_and_in_place(*engine_names):
@@ -190,9 +189,9 @@ def sparse_and_in_place(*engine_names):
     return [train(engine, 3)[0] for engine in engines]
 
 
-def test_sparse_embeddings_and_in_place_activations_train_on_shards():
+def test_sparse_embeddings_and_in_place_activations_train_on_shards(backend, on_ranks):
     expected = pytest.approx(sparse_and_in_place("single")[0], rel=1e-4)
-    assert run_ranks(sparse_and_in_place, 2, "fsdp", "zero3")[0] == [expected, expected]
+    assert on_ranks(sparse_and_in_place, 2, "fsdp", "zero3")[0] == [expected, expected]
 
 
 class Reordered(nn.Module):
@@ -215,8 +214,8 @@ def reordered(stage):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_gradients_may_arrive_in_another_order_on_each_rank(stage):
-    assert on_each_rank(reordered, 2, [(2,), (3,)], (stage,))[0] == {"a": [0] * 4, "b": [-2] * 4}
+def test_gradients_may_arrive_in_another_order_on_each_rank(backend, stage):
+    assert on_each_rank(reordered, 2, [(2,), (3,)], (stage,), backend)[0] == {"a": [0] * 4, "b": [-2] * 4}
 
 
 def count_reductions():
@@ -234,8 +233,8 @@ def count_reductions():
     return calls
 
 
-def test_ddp_reduces_once_a_step():
-    assert run_ranks(count_reductions, 2) == [[0, 0], [0, 0]]
+def test_ddp_reduces_once_a_step(backend, on_ranks):
+    assert on_ranks(count_reductions, 2) == [[0, 0], [0, 0]]
 
 
 def odd_size():
@@ -245,14 +244,14 @@ def odd_size():
     return before - engine.state_dict()["weight"]
 
 
-def test_zero_takes_an_odd_number_of_parameters():
-    torch.testing.assert_close(run_ranks(odd_size, 2)[0], torch.ones(1, 1025))
+def test_zero_takes_an_odd_number_of_parameters(backend, on_ranks):
+    torch.testing.assert_close(on_ranks(odd_size, 2)[0], torch.ones(1, 1025))
 
 
 def under_zero_init():
     from accel.backends.deepspeed import load
 
-    with load("cpu").zero.Init(remote_device="cpu", dtype=torch.float32):
+    with load(accel.get_accelerator().device_type).zero.Init(remote_device="cpu", dtype=torch.float32):
         model = Net()
     with pytest.raises(accel.AccelError, match="zero=3"):
         accel.prepare(model, engine="ddp")
@@ -260,8 +259,8 @@ def under_zero_init():
     return engine.state_dict(), train(engine, 4)[0]
 
 
-def test_a_model_built_under_zero_init_trains():
-    start, losses = run_ranks(under_zero_init, 2)[0]
+def test_a_model_built_under_zero_init_trains(backend, on_ranks):
+    start, losses = on_ranks(under_zero_init, 2)[0]
     model = Net()
     model.load_state_dict(start)
     assert losses == pytest.approx(plain_loop(model, 4)[0], rel=1e-4)

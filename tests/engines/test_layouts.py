@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 
 import accel
-from accel.testing import run_ranks
 from tests.engines import layouts
 from tests.engines.launching import on_each_rank
 from tests.engines.reference import batch_at, train
@@ -72,7 +71,7 @@ CASES = {
 def run(family, task, layout, variant):
     model, settings = VARIANTS[variant]
     if layout is None:
-        settings = {name: value for name, value in settings.items() if name != "zero"}
+        settings = {name: value for name, value in settings.items() if name != "zero"} | {"backend": "cpu"}
     engine = layouts.prepare(family, task, model, micro_batch=2, **settings, **LAYOUTS.get(layout, {}))
     layouts.run_to(engine, STEPS // 2, task)
     means, count = layouts.evaluate(engine, task)
@@ -87,11 +86,11 @@ on_one_process = cache(run)
     [(size, case) for size, cases in CASES.items() for case in cases],
     ids=lambda value: "-".join(filter(None, value)) if isinstance(value, tuple) else None,
 )
-def test_layout_follows_one_process(world_size, case):
+def test_layout_follows_one_process(backend, world_size, case):
     family, task, _, variant = case
     losses, norms, means, count = on_one_process(family, task, None, variant)
     tolerance = 0.02 if "16" in variant else 1e-4
-    for got in on_each_rank(run, world_size, CASES[world_size], case):
+    for got in on_each_rank(run, world_size, CASES[world_size], case, backend):
         assert got[0] == pytest.approx(losses, rel=tolerance)
         assert got[1] == pytest.approx(norms, rel=10 * tolerance)
         assert got[2:] == (pytest.approx(means, rel=tolerance), count)
@@ -113,22 +112,22 @@ def own_loss(layout):
     return losses, held, engine.state_dict()
 
 
-def launch_own_loss(layout):
-    results = on_each_rank(own_loss, 2, [("pipeline",), ("tensor",)], (layout,))
+def launch_own_loss(layout, backend):
+    results = on_each_rank(own_loss, 2, [("pipeline",), ("tensor",)], (layout,), backend)
     losses, _, weights = own_loss(None)
     assert results[0][0] == pytest.approx(losses, rel=1e-4)
     torch.testing.assert_close(results[1][2]["head.weight"], weights["head.weight"], atol=1e-4, rtol=0)
     return [held for _, held, _ in results]
 
 
-def test_a_stage_holds_only_its_own_blocks():
-    first, last = launch_own_loss("pipeline")
+def test_a_stage_holds_only_its_own_blocks(backend):
+    first, last = launch_own_loss("pipeline", backend)
     assert first.keys() & last.keys() == {"embedding.tokens.weight", "head.weight"}
     assert "blocks.0.mlp.up.weight" in first and "blocks.2.mlp.up.weight" in last
 
 
-def test_tensor_ranks_split_a_vocabulary_that_two_does_not_divide():
-    first, second = launch_own_loss("tensor")
+def test_tensor_ranks_split_a_vocabulary_that_two_does_not_divide(backend):
+    first, second = launch_own_loss("tensor", backend)
     assert (first["head.weight"], second["head.weight"]) == ((19, 32), (18, 32))
     assert first["blocks.0.mlp.down.weight"] == (32, 64)
 
@@ -142,8 +141,8 @@ def in_two_rounds():
     return many_micro_batches(pipeline=2)
 
 
-def test_a_long_pipeline_step_runs_in_rounds():
-    assert run_ranks(in_two_rounds, 2)[0] == pytest.approx(many_micro_batches(), rel=1e-4)
+def test_a_long_pipeline_step_runs_in_rounds(backend, on_ranks):
+    assert on_ranks(in_two_rounds, 2)[0] == pytest.approx(many_micro_batches(), rel=1e-4)
 
 
 def call_a_stage():
@@ -153,5 +152,5 @@ def call_a_stage():
     return str(refusal.value)
 
 
-def test_calling_one_stage_by_itself_is_refused():
-    assert all("train_step" in message for message in run_ranks(call_a_stage, 2))
+def test_calling_one_stage_by_itself_is_refused(backend, on_ranks):
+    assert all("train_step" in message for message in on_ranks(call_a_stage, 2))

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 import accel
-from accel.testing import run_ranks
 from tests.engines.launching import on_each_rank
 from tests.engines.reference import ENGINES, RECIPE, Net, plain_loop, seeded, token_loss, train
 
@@ -30,9 +29,9 @@ def noisy_batch(step):
 
 
 @pytest.mark.parametrize("precision", HALVES)
-def test_half_precision_ends_near_fp32(precision):
+def test_half_precision_ends_near_fp32(backend, precision):
     expected, _ = plain_loop(seeded(), 200, batch_at=noisy_batch)
-    engine = accel.prepare(Net, **{**RECIPE, "precision": precision}, backend="cpu")
+    engine = accel.prepare(Net, **{**RECIPE, "precision": precision})
     losses, _ = train(engine, 200, batch_at=noisy_batch)
     assert losses != expected
     assert losses[-1] == pytest.approx(expected[-1], rel=0.02)
@@ -69,9 +68,21 @@ OVERFLOWS = [(precision, engine) for precision in HALVES for engine in ("ddp", "
 ]
 
 
-@pytest.mark.parametrize("case", OVERFLOWS, ids="-".join)
-def test_an_overflow_on_one_rank_skips_the_step_on_all(case):
-    for result in on_each_rank(overflow_on_last_rank, 2, OVERFLOWS, case):
+def on_a_device(cases, backend):
+    """DeepSpeed takes fp16 on every device, but only on some processors."""
+    fp16 = [("fp16", name) for name in ENGINES if name.startswith("zero")]
+    return cases if backend == "cpu" else cases + fp16
+
+
+def half_precision_result(function, world_size, cases, case, backend):
+    if case not in on_a_device(cases, backend):
+        pytest.skip("DeepSpeed's fp16 is tested on devices")
+    return on_each_rank(function, world_size, on_a_device(cases, backend), case, backend)
+
+
+@pytest.mark.parametrize("case", on_a_device(OVERFLOWS, None), ids="-".join)
+def test_an_overflow_on_one_rank_skips_the_step_on_all(backend, case):
+    for result in half_precision_result(overflow_on_last_rank, 2, OVERFLOWS, case, backend):
         check_recovery(result, (None, None) if case[0] == "bf16" else (256, 128))
 
 
@@ -92,9 +103,10 @@ def half_curve(precision, engine_name):
 HALF_ENGINES = [*OVERFLOWS, ("bf16", "zero2-offload"), ("fp16-master", "ddp-delayed")]
 
 
-@pytest.mark.parametrize("case", HALF_ENGINES, ids="-".join)
-def test_every_engine_keeps_exact_masters_in_half_precision(case):
-    start, losses = on_each_rank(half_curve, 2, HALF_ENGINES, case)[0]
+@pytest.mark.parametrize("case", on_a_device(HALF_ENGINES, None), ids="-".join)
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_every_engine_keeps_exact_masters_in_half_precision(backend, world_size, case):
+    start, losses = half_precision_result(half_curve, world_size, HALF_ENGINES, case, backend)[0]
     assert torch.equal(start, seeded().tokens.weight)
     assert losses == pytest.approx(plain_loop(seeded(), 10)[0], rel=0.02)
 
@@ -113,8 +125,8 @@ def batch_norm_curves():
     return [{key: result[key] for key in ("1.bias", "1.running_var", "loss")} for result in results]
 
 
-def test_batch_norm_runs_on_half_shards_with_fp32_statistics():
-    expected, *sharded = run_ranks(batch_norm_curves, 2)[0]
+def test_batch_norm_runs_on_half_shards_with_fp32_statistics(backend, on_ranks):
+    expected, *sharded = on_ranks(batch_norm_curves, 2)[0]
     torch.testing.assert_close(sharded, [expected] * 3, rtol=0.02, atol=0.005)
 
 

@@ -1,20 +1,23 @@
 """A run saved under any layout goes on under any other."""
 
+from functools import cache
+
 import pytest
 
 from accel.testing import run_ranks
 from tests.engines import layouts
+from tests.engines.launching import other_backend, require_devices
 
-# World size, backend and settings.
+# World size, backend (None for the one under test) and settings.
 LAYOUTS = {
-    "single": (1, "cpu", {}),
-    "ddp": (2, "cpu", {"engine": "ddp"}),
-    "fsdp": (2, "cpu", {"engine": "fsdp"}),
-    "zero1": (2, "cpu", {"zero": 1}),
-    "zero3": (3, "cpu", {"zero": 3}),
-    "pipeline": (2, "cpu", {"pipeline": 2}),
-    "tensor": (2, "cpu", {"tensor_parallel": 2}),
-    "sim-npu": (1, "sim-npu", {}),
+    "single": (1, None, {}),
+    "ddp": (2, None, {"engine": "ddp"}),
+    "fsdp": (2, None, {"engine": "fsdp"}),
+    "zero1": (2, None, {"zero": 1}),
+    "zero3": (3, None, {"zero": 3}),
+    "pipeline": (2, None, {"pipeline": 2}),
+    "tensor": (2, None, {"tensor_parallel": 2}),
+    "other-backend": (1, "other", {}),
 }
 SCHEDULE = {"schedule": "cosine", "warmup": 4, "steps": 14}
 STOP, END = 10, 14
@@ -47,19 +50,26 @@ def resume_each(names, folder):
     return curves
 
 
-def on_every_layout(function, folder):
+def on_every_layout(function, folder, backend):
     results = {}
-    for world_size, backend in sorted({layout[:2] for layout in LAYOUTS.values()}):
-        names = [name for name, layout in LAYOUTS.items() if layout[:2] == (world_size, backend)]
-        results |= run_ranks(function, world_size, names, folder, backend=backend, timeout=800)[0]
+    for world_size, place in dict.fromkeys(layout[:2] for layout in LAYOUTS.values()):
+        names = [name for name, layout in LAYOUTS.items() if layout[:2] == (world_size, place)]
+        runs_on = other_backend(backend) if place else backend
+        results |= run_ranks(function, world_size, names, folder, backend=runs_on, timeout=800)[0]
     return results
 
 
-@pytest.fixture(scope="module")
-def curves(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("checkpoints")
+@cache
+def all_curves(folder, backend):
+    folder.mkdir()
     uninterrupted = layouts.run_to(start("single"), END)[0][STOP:]
-    return uninterrupted, on_every_layout(save_each, folder), on_every_layout(resume_each, folder)
+    return uninterrupted, *(on_every_layout(work, folder, backend) for work in (save_each, resume_each))
+
+
+@pytest.fixture
+def curves(backend, tmp_path_factory):
+    require_devices(backend, 3)
+    return all_curves(tmp_path_factory.getbasetemp() / f"checkpoints-{backend}", backend)
 
 
 @pytest.mark.parametrize("resumed_under", LAYOUTS)

@@ -58,10 +58,10 @@ def run(model_name, engine_name):
 
 @pytest.mark.parametrize("case", CASES, ids="-".join)
 @pytest.mark.parametrize("world_size", [1, 2, 3])
-def test_engine_follows_the_plain_loop(world_size, case):
+def test_engine_follows_the_plain_loop(backend, world_size, case):
     losses, norms, weights = expected(case[0])
     assert sum(norm > RECIPE["clip"] for norm in norms) > STEPS / 2
-    for got_losses, got_norms, got_weights in on_each_rank(run, world_size, CASES, case):
+    for got_losses, got_norms, got_weights in on_each_rank(run, world_size, CASES, case, backend):
         assert got_losses == pytest.approx(losses, rel=1e-4)
         assert got_norms == pytest.approx(norms, rel=1e-3)
         # A key's bias has no gradient but rounding noise, which Adam turns into steps.
@@ -92,9 +92,9 @@ TINY = [("ddp",), ("ddp-delayed",), ("fsdp",), ("zero1",), ("zero3",)]
 
 
 @pytest.mark.parametrize("case", TINY, ids="-".join)
-def test_ranks_with_no_rows_or_nothing_to_count_change_nothing(case):
+def test_ranks_with_no_rows_or_nothing_to_count_change_nothing(backend, case):
     losses, _ = plain_loop(seeded(), 4, batch_at=tiny_batch)
-    for got in on_each_rank(run_tiny_batch, 3, TINY, case):
+    for got in on_each_rank(run_tiny_batch, 3, TINY, case, backend):
         assert got == pytest.approx(losses, rel=1e-4)
 
 
@@ -118,6 +118,8 @@ def run_rule(rule, engine_name):
 
 
 @pytest.mark.parametrize("case", SHARDED_RULES, ids="-".join)
-def test_update_rules_are_the_same_on_shards(case):
+def test_update_rules_are_the_same_on_shards(backend, case):
     whole = run_rule(case[0], "single")
-    torch.testing.assert_close(on_each_rank(run_rule, 2, SHARDED_RULES, case)[1], whole, atol=2e-5, rtol=0)
+    torch.testing.assert_close(
+        on_each_rank(run_rule, 2, SHARDED_RULES, case, backend)[1], whole, atol=2e-5, rtol=0
+    )

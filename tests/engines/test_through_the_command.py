@@ -8,7 +8,7 @@ import pytest
 
 from accel.launchers.cli import main
 from accel.testing import run_ranks
-from tests.engines.launching import on_each_rank
+from tests.engines.launching import on_each_rank, other_backend, require_devices
 
 RECIPE = (
     "--layers 2 --hidden 16 --heads 2 --seq-len 16 --tokenizer chars --batch 7 --micro-batch 3 --steps 20 "
@@ -17,20 +17,22 @@ RECIPE = (
 ENGINES = [
     "--engine ddp",
     "--engine fsdp",
+    "--engine fsdp --offload all",
     *(f"--engine deepspeed --zero {stage}" for stage in range(4)),
     "--zero 2 --offload optimizer",
     "--zero 3 --offload all",
 ]
+# World size and flags. None is one process on another backend.
 RING = [
-    (1, "cpu", "--engine single"),
-    (2, "cpu", "--engine ddp"),
-    (2, "cpu", "--engine fsdp"),
-    (2, "cpu", "--zero 1"),
-    (3, "cpu", "--zero 3"),
-    (2, "cpu", "--pipeline 2"),
-    (2, "cpu", "--tensor-parallel 2"),
-    (1, "sim-npu", ""),
-    (1, "cpu", "--engine single"),
+    (1, "--engine single"),
+    (2, "--engine ddp"),
+    (2, "--engine fsdp"),
+    (2, "--zero 1"),
+    (3, "--zero 3"),
+    (2, "--pipeline 2"),
+    (2, "--tensor-parallel 2"),
+    (1, None),
+    (1, "--engine single"),
 ]
 
 
@@ -69,15 +71,20 @@ def check(folder, out):
 
 @pytest.mark.parametrize("flags", ENGINES)
 @pytest.mark.parametrize("world_size", [1, 2, 3])
-def test_every_engine_gives_one_curve(folder, world_size, flags):
-    cases = {flags: (folder, f"{world_size}-{number}", flags) for number, flags in enumerate(ENGINES)}
-    assert on_each_rank(train, world_size, cases.values(), cases[flags]) == [0] * world_size
+def test_every_engine_gives_one_curve(backend, folder, world_size, flags):
+    cases = {
+        flags: (folder, f"{backend}-{world_size}-{number}", flags) for number, flags in enumerate(ENGINES)
+    }
+    assert on_each_rank(train, world_size, cases.values(), cases[flags], backend) == [0] * world_size
     check(folder, cases[flags][1])
 
 
-def test_a_run_is_handed_round_a_ring_of_layouts(folder):
-    for leg, (world_size, backend, flags) in enumerate(RING, 1):
+def test_a_run_is_handed_round_a_ring_of_layouts(backend, folder):
+    require_devices(backend, 3)
+    out = f"ring-{backend}"
+    for leg, (world_size, flags) in enumerate(RING, 1):
+        runs_on = backend if flags else other_backend(backend)
         stop = f"--stop-at {2 * leg}" if leg < len(RING) else ""
-        codes = run_ranks(train, world_size, folder, "ring", f"{flags} --resume {stop}", backend=backend)
+        codes = run_ranks(train, world_size, folder, out, f"{flags or ''} --resume {stop}", backend=runs_on)
         assert codes == [0] * world_size
-    check(folder, "ring")
+    check(folder, out)

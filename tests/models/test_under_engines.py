@@ -60,9 +60,9 @@ def single_curves():
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_every_family_and_task_gives_the_single_curve(single_curves, engine):
+def test_every_family_and_task_gives_the_single_curve(backend, on_ranks, single_curves, engine):
     for case, actual, expected in zip(
-        CASES, run_ranks(curves, 2, ENGINES[engine])[0], single_curves, strict=True
+        CASES, on_ranks(curves, 2, ENGINES[engine])[0], single_curves, strict=True
     ):
         assert expected[-1] != pytest.approx(expected[0], rel=3e-4), case
         assert actual == pytest.approx(expected, rel=1e-4), case
@@ -110,14 +110,14 @@ def foreign_curves(settings):
     ]
 
 
-def test_savers_keep_the_curve_of_a_users_model_on_every_engine():
+def test_savers_keep_the_curve_of_a_users_model_on_every_engine(backend, on_ranks):
     settings = [engine | SAVERS for engine in ENGINES.values()]
     settings += [ENGINES["zero3"]]
     settings += [
         ENGINES["zero3"] | {name: SAVERS[name]} for name in ("checkpoint_activations", "tile_linear")
     ]
     expected = foreign_curves([{"backend": "cpu"}]) * len(settings)
-    actual = run_ranks(foreign_curves, 2, settings)[0]
+    actual = on_ranks(foreign_curves, 2, settings)[0]
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
 
 
