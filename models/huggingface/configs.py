@@ -149,10 +149,8 @@ def _read_rotary(theirs: Mapping[str, Any], family: str) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key in ("rope_parameters", "rope_scaling", "rotary"):
         rope = theirs.get(key) or {}
-        # First-generation InternLM's "dynamic" acts only past max_position_embeddings, where we refuse input.
-        plain = ("origin", "dynamic", "default") if key == "rotary" else ("default",)
-        if not isinstance(rope, dict) or rope.get("rope_type", rope.get("type", "default")) not in plain:
-            raise _unimplemented(key, rope, "unscaled rotary positions")
+        if not isinstance(rope, dict) or not _is_unscaled(rope, theirs):
+            raise _unimplemented(key, rope, "unscaled rotary positions, or dynamic scaling past the last")
         values["rotary_base"] = rope.get("rope_theta", rope.get("base", values.get("rotary_base")))
         values["rotary_share"] = rope.get("partial_rotary_factor", values.get("rotary_share"))
     share = values["rotary_share"] or theirs.get("partial_rotary_factor")
@@ -161,6 +159,15 @@ def _read_rotary(theirs: Mapping[str, Any], family: str) -> dict[str, Any]:
     if family == "neox" and 0 in (values["rotary_share"], theirs.get("rotary_pct")):
         raise _unimplemented("rotary_pct", 0, "a share above 0")
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _is_unscaled(rope: Mapping[str, Any], theirs: Mapping[str, Any]) -> bool:
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind != "dynamic":
+        return kind in ("default", "origin")
+    # It acts only past max_position_embeddings, where we refuse input, unless it names an earlier start.
+    positions = theirs.get("max_position_embeddings")
+    return "alpha" not in rope and rope.get("original_max_position_embeddings") in (None, positions)
 
 
 def _read_task(theirs: Mapping[str, Any], form: _Format) -> dict[str, Any]:

@@ -145,8 +145,18 @@ def test_internlm2s_checkpoint_loads(tmp_path):
         )
     save_file(weights, tmp_path / "model.safetensors")
     config = {"model_type": "internlm2", "architectures": ["InternLM2ForCausalLM"], "bias": False}
+    config["rope_scaling"] = {"type": "dynamic", "factor": 2.0}
     (tmp_path / "config.json").write_text(json.dumps(SIZES | MLP | config | {"num_key_value_heads": 2}))
     assert_same_logits(from_pretrained(tmp_path), reference)
+
+
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "GPTNeoXForCausalLM"])
+def test_dynamic_rope_scaling_gives_transformers_logits_up_to_the_last_position(tmp_path, name):
+    share = {"partial_rotary_factor": 0.5} if "NeoX" in name else {}
+    reference = theirs(name, rope_parameters={"rope_type": "dynamic", "factor": 2.5, **share}, **MLP)
+    reference.save_pretrained(tmp_path)
+    ids = torch.arange(1, 1 + SIZES["max_position_embeddings"])[None] % VOCAB
+    assert_same(from_pretrained(tmp_path)(ids), reference(ids).logits)
 
 
 def test_half_precision_and_gamma_beta_names_load(tmp_path):
@@ -191,6 +201,8 @@ def test_a_missing_head_is_fresh_and_said_so(tmp_path):
         ("neox", "rotary_pct", 0),
         ("neox", "quantization_config", {"bits": 4}),
         ("internlm", "rope_parameters", {"rope_type": "llama3"}),
+        ("internlm", "rope_scaling", {"type": "dynamic", "factor": 2, "original_max_position_embeddings": 4}),
+        ("internlm", "rope_scaling", {"type": "dynamic", "alpha": 1000}),
         ("internlm", "partial_rotary_factor", 0.5),
         ("internlm", "mlp_bias", True),
         ("internlm", "head_dim", 16),
