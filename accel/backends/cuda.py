@@ -1,6 +1,7 @@
 """NVIDIA GPUs, and AMD's through torch's ROCm build, which answers to the same calls."""
 
 import os
+import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -23,6 +24,8 @@ VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 DEVICE_NODES = Path("/dev")
 _TENSOR_CORES = (7, 0)
 _BF16_CORES = (8, 0)
+# AMD's capability says nothing of bf16, which came with CDNA (gfx908) and RDNA 3 (gfx11).
+_AMD_WITHOUT_BF16 = re.compile(r"gfx([6-8]..|90[02469c]|10..)")
 
 
 class CudaAccelerator(Accelerator):
@@ -31,15 +34,16 @@ class CudaAccelerator(Accelerator):
 
     def __init__(self) -> None:
         _require_gpu()
-        # Every rank must make the same plan, so the oldest card decides. Asking makes no context on a card.
-        oldest = min(range(torch.cuda.device_count()), key=torch.cuda.get_device_capability)
+        # The oldest card decides, whichever this rank takes. Asking makes no context on a card.
+        oldest = min(range(torch.cuda.device_count()), key=_age_order)
         gpu, generation = torch.cuda.get_device_name(oldest), torch.cuda.get_device_capability(oldest)
         _require_kernels(gpu, generation)
+        kind = _amd_target(oldest) or f"compute capability {generation[0]}.{generation[1]}"
         nccl = torch.distributed.is_available() and torch.distributed.is_nccl_available()
         self.capabilities = Capabilities(
-            hardware=f"{gpu} (compute capability {generation[0]}.{generation[1]})",
+            hardware=f"{gpu} ({kind})",
             # torch.cuda.is_bf16_supported() is also true where bf16 is only emulated.
-            native_bf16=generation >= _BF16_CORES,
+            native_bf16=_has_bf16(oldest),
             native_fp16=generation >= _TENSOR_CORES,
             tf32=generation >= _BF16_CORES and not torch.version.hip,
             collective_backend="nccl" if nccl else "gloo",
@@ -125,6 +129,22 @@ class CudaAccelerator(Accelerator):
             q, k, v = (part.to(torch.get_autocast_dtype(q.device.type)) for part in (q, k, v))
         aligned = causal_lower_right(q_len, k_len)
         return F.scaled_dot_product_attention(q, k, v, aligned, dropout_p=dropout, scale=scale)
+
+
+def _amd_target(index: int) -> str | None:
+    if not torch.version.hip:
+        return None
+    return torch.cuda.get_device_properties(index).gcnArchName.partition(":")[0]
+
+
+def _has_bf16(index: int) -> bool:
+    if target := _amd_target(index):
+        return not _AMD_WITHOUT_BF16.fullmatch(target)
+    return torch.cuda.get_device_capability(index) >= _BF16_CORES
+
+
+def _age_order(index: int) -> tuple[bool, tuple[int, int]]:
+    return _has_bf16(index), torch.cuda.get_device_capability(index)
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

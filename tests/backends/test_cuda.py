@@ -29,7 +29,9 @@ def machine(monkeypatch, tmp_path):
 
     def install(*cards, build="12.8", nodes=None):
         gpus = [
-            SimpleNamespace(name=name, major=major, minor=minor, total_memory=(index + 1) * 10**10)
+            SimpleNamespace(
+                name=name, gcnArchName=name, major=major, minor=minor, total_memory=(index + 1) * 10**10
+            )
             for index, (name, major, minor) in enumerate(cards)
         ]
         answers = {
@@ -98,6 +100,24 @@ def test_bf16_and_tf32_are_native_from_compute_capability_8(machine, card, nativ
     machine(card)
     facts = accel.get_accelerator().capabilities
     assert (facts.native_bf16, facts.tf32, facts.native_fp16) == (native, native, True)
+
+
+@pytest.mark.parametrize(
+    ("cards", "precision"),
+    [
+        ([("gfx906:sramecc+:xnack-", 9, 0)], "fp16"),
+        ([("gfx1030", 10, 3)], "fp16"),
+        ([("gfx908", 9, 0)], "bf16"),
+        ([("gfx90a:sramecc+:xnack-", 9, 0)], "bf16"),
+        ([("gfx1100", 11, 0)], "bf16"),
+        ([("gfx942", 9, 4), ("gfx1030", 10, 3)], "fp16"),
+    ],
+)
+def test_on_amd_bf16_goes_by_the_architectures_name(machine, monkeypatch, cards, precision):
+    machine(*cards, build=None)
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    choice = make_plan(resolve({}), describe()).choices["precision"]
+    assert choice.value == precision and f"({cards[-1][0].partition(':')[0]})" in choice.reason
 
 
 def test_tf32_is_set_for_products_and_convolutions(machine, monkeypatch):
