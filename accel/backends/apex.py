@@ -59,6 +59,10 @@ def fused_optimizer(
     return _build("apex-fused", "optimizers", "FusedAdam", groups, adam_w_mode=rule == "adamw", **options)
 
 
+def is_optimizer(optimizer: object) -> bool:
+    return any(kind.__module__.startswith("apex.optimizers") for kind in type(optimizer).__mro__)
+
+
 def distributed_data_parallel(module: torch.nn.Module, delay_allreduce: bool, message_size: int) -> Any:
     """apex's wrapper, which averages gradients over ranks. `message_size` counts elements.
 

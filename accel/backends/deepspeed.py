@@ -13,6 +13,7 @@ from typing import Any
 from packaging.version import Version
 
 from accel.backends.capabilities import Capabilities, Library
+from accel.backends.ranks import current_ranks
 from accel.errors import BackendError
 
 # The engine reads DeepSpeed's partitions, whose layout is not a public interface.
@@ -86,6 +87,40 @@ def fused_optimizer(
     if kernel == "deepspeed-cpu":
         return operators.adam.DeepSpeedCPUAdam(groups, adamw_mode=rule == "adamw", **options)
     return operators.adam.FusedAdam(groups, adam_w_mode=rule == "adamw", **options)
+
+
+def use_device(index: int | None) -> None:
+    """DeepSpeed takes the local rank for its device's index, at start-up and again during training.
+
+    They differ where a scheduler shows each task only its own device. `index` is None on the host.
+    """
+    if index is None:
+        os.environ.setdefault("LOCAL_RANK", str(current_ranks().local_rank))
+        return
+    os.environ["LOCAL_RANK"] = str(index)
+    if "OMPI_COMM_WORLD_LOCAL_RANK" in os.environ:
+        # It asserts that the two agree.
+        os.environ["OMPI_COMM_WORLD_LOCAL_RANK"] = str(index)
+
+
+def is_fused_adam(optimizer: object) -> bool:
+    return any(kind.__module__ == "deepspeed.ops.adam.fused_adam" for kind in type(optimizer).__mro__)
+
+
+def count_steps_by_group(fused_adam: Any) -> None:
+    """FusedAdam counts a group's steps in its last tensor that has a gradient, which can change."""
+
+    def hand_out(optimizer: Any, *_: Any) -> None:
+        for group in optimizer.param_groups:
+            for state in filter(None, map(optimizer.state.get, group["params"])):
+                state["step"] = group.get("step", 0)
+
+    def count(optimizer: Any, *_: Any) -> None:
+        for group in optimizer.param_groups:
+            group["step"] = group.get("step", 0) + 1
+
+    fused_adam.register_step_pre_hook(hand_out)
+    fused_adam.register_step_post_hook(count)
 
 
 def whole_shape(parameter: Any) -> tuple[int, ...] | None:

@@ -17,6 +17,7 @@ from accel.checkpoint.writer import PartWriter
 from accel.engines.pieces import Piece
 from accel.engines.updater import Updater
 from accel.errors import CheckpointError
+from accel.optim.kernels import counts_steps_by_group
 from accel.plan.settings import Settings
 
 Slots = dict[str, dict[str, Any]]
@@ -25,12 +26,12 @@ Slots = dict[str, dict[str, Any]]
 def write(updater: Updater, parts: PartWriter) -> dict[str, Slots]:
     """Write this rank's state tensors, and return each parameter's slots."""
     groups = _groups_by_master(updater)
+    by_group = counts_steps_by_group(updater.optimizer)
     described = {}
     for piece in updater.pieces:
         state = dict(updater.optimizer.state.get(piece.master, {}))
         if state and piece.primary and piece.master.numel():
-            # Some vendors' kernels count steps by group.
-            if "step" not in state and "step" in groups[id(piece.master)]:
+            if (by_group or "step" not in state) and "step" in groups[id(piece.master)]:
                 state["step"] = groups[id(piece.master)]["step"]
             described[piece.name] = {
                 slot: _write_slot(piece, slot, value, parts) for slot, value in state.items()
@@ -93,6 +94,9 @@ def restore(checkpoint: Checkpoint, updater: Updater, settings: Settings) -> Non
     saved, optimizer = checkpoint.contents["optimizer"], updater.optimizer
     groups = _groups_by_master(updater)
     optimizer.state.clear()
+    by_group = counts_steps_by_group(optimizer)
+    for group in optimizer.param_groups if by_group else ():
+        group.pop("step", None)
     for group, values in zip(optimizer.param_groups, saved["groups"], strict=False):
         group.update(values)
     for piece in updater.pieces:
@@ -105,8 +109,11 @@ def restore(checkpoint: Checkpoint, updater: Updater, settings: Settings) -> Non
                 value = checkpoint.read(key, piece.region).view(master.shape).to(master.device, copy=True)
             elif entry["kind"] == "tensor":
                 value = checkpoint.read(key).to(master.device)
+            elif slot == "step" and by_group:
+                # Under another kernel, a tensor that is seldom used has counted fewer.
+                value = group["step"] = max(int(value), group.get("step", 0))
             elif slot == "step" and not callable(settings.optimizer) and not on_device:
-                value = group["step"] = int(value)
+                value = int(value)
             elif entry["kind"] == "scalar-tensor" or (slot == "step" and on_device):
                 value = torch.tensor(float(value), device=master.device if on_device else "cpu")
             optimizer.state[master][slot] = value

@@ -16,6 +16,18 @@ from accel.plan.settings import Settings
 def build_optimizer(
     groups: list[dict[str, Any]], settings: Settings, hw: Accelerator
 ) -> torch.optim.Optimizer:
+    optimizer = _build(groups, settings, hw)
+    if deepspeed.is_fused_adam(optimizer):
+        deepspeed.count_steps_by_group(optimizer)
+    return optimizer
+
+
+def counts_steps_by_group(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the count that holds is group["step"], whatever a tensor's own state says."""
+    return apex.is_optimizer(optimizer) or deepspeed.is_fused_adam(optimizer)
+
+
+def _build(groups: list[dict[str, Any]], settings: Settings, hw: Accelerator) -> torch.optim.Optimizer:
     rule, kernel = settings.optimizer, settings.optimizer_kernel
     if callable(rule):
         # Without our decay the factory gets plain parameters, so that its own options apply.

@@ -52,6 +52,11 @@ def _choose_kernel(draft: Draft, rule: str) -> None:
                 f"{draft.wish('optimizer')} is apex's own FusedLAMB, which cannot run: {problem}. "
                 "Use --optimizer lamb, which has no global gradient norm and clamps the trust ratio."
             )
+        if not draft.settings.weight_decay:
+            draft.notes.append(
+                "At weight decay 0 apex-lamb is Adam: apex applies its trust ratio only to tensors that "
+                "decay. Set --weight-decay, or use --optimizer lamb, which applies it to every tensor."
+            )
         return draft.choose("optimizer_kernel", "apex-fused", "apex-lamb is apex's own FusedLAMB")
     if wanted != "auto":
         if problem := _why_not(draft, wanted):

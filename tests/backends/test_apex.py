@@ -4,13 +4,15 @@ import dataclasses
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
 import accel
-from accel.backends import apex
+from accel.backends import apex, deepspeed
+from accel.checkpoint import Checkpoint
 from accel.errors import BackendError, SettingsError
 from accel.testing import run_ranks
 
@@ -124,6 +126,62 @@ def test_a_checkpoint_moves_between_apex_and_torch(site, tmp_path, kernels):
     first.save(tmp_path / "saved")
     second.load(tmp_path / "saved")
     assert losses + train(second, range(3, 6)) == plain_losses(torch.optim.AdamW, 6)
+
+
+@pytest.fixture
+def deepspeeds_fused_adam(monkeypatch):
+    """DeepSpeed's own optimizer class, with torch's arithmetic in place of its CUDA kernel."""
+
+    def kernel(chunk, flag, tensors, lr, beta1, beta2, eps, step, mode, bias_correction, decay):
+        for grad, weight, first, second in zip(*tensors, strict=True):
+            first.lerp_(grad, 1 - beta1)
+            second.lerp_(grad * grad, 1 - beta2)
+            weight -= lr * (
+                first / (1 - beta1**step) / ((second / (1 - beta2**step)).sqrt() + eps) + decay * weight
+            )
+
+    builder = SimpleNamespace(load=lambda: SimpleNamespace(multi_tensor_adam=kernel))
+    monkeypatch.setattr(deepspeed.load("cpu").ops.adam.fused_adam, "FusedAdamBuilder", lambda: builder)
+    monkeypatch.setattr(deepspeed, "probe", lambda *args: accel.backends.capabilities.Library("0.20"))
+    hw = accel.get_accelerator("cpu")
+    kernels = (*hw.capabilities.optimizer_kernels, "deepspeed-fused")
+    monkeypatch.setattr(hw, "capabilities", dataclasses.replace(hw.capabilities, optimizer_kernels=kernels))
+
+
+def saved_steps(path):
+    slots = Checkpoint(path).contents["optimizer"]["slots"]
+    return [own["step"]["value"] for own in slots.values()]
+
+
+@pytest.mark.parametrize("kernel", ["apex-fused", "deepspeed-fused"])
+def test_every_tensor_keeps_its_step_count_through_two_resumes(site, deepspeeds_fused_adam, tmp_path, kernel):
+    losses = []
+    for start, own in ((0, kernel), (5, kernel), (10, "torch-fused")):
+        engine = accel.prepare(network(), optimizer_kernel=own, weight_decay=0.3, **SETTINGS)
+        if start:
+            engine.load(tmp_path / str(start))
+        losses += train(engine, range(start, start + 5))
+        engine.save(tmp_path / str(start + 5))
+        assert saved_steps(tmp_path / str(start + 5)) == [start + 5] * 4
+    assert losses == plain_losses(torch.optim.AdamW, 15)
+
+
+@pytest.mark.parametrize("kernel", ["apex-fused", "deepspeed-fused"])
+def test_loading_an_earlier_checkpoint_takes_the_step_count_back(
+    site, deepspeeds_fused_adam, tmp_path, kernel
+):
+    engine = accel.prepare(network(), optimizer_kernel=kernel, weight_decay=0.3, **SETTINGS)
+    losses = train(engine, range(2))
+    engine.save(tmp_path / "early")
+    train(engine, range(2, 6))
+    engine.load(tmp_path / "early")
+    assert losses + train(engine, range(2, 5)) == plain_losses(torch.optim.AdamW, 5)
+
+
+@pytest.mark.parametrize("decay", [0, 0.1])
+def test_the_plan_says_when_apex_lamb_is_adam(site, decay):
+    notes = accel.prepare(network(), optimizer="apex-lamb", weight_decay=decay, **SETTINGS).plan.notes
+    assert any("is Adam" in note and "--optimizer lamb" in note for note in notes) == (not decay)
 
 
 def test_fused_lamb_neither_wipes_nor_clips_the_gradients(site):

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from accel.backends import deepspeed
-from accel.backends.ranks import current_ranks
 from accel.checkpoint.region import Region, even_share
 from accel.engines.deepspeed.config import engine_config
 from accel.engines.deepspeed.leaves import gather_blocks_whole
@@ -45,7 +43,7 @@ class DeepSpeedEngine(SingleEngine):
         source, stage = self._source, self.plan.settings.zero or 0
         self._library = deepspeed.load(self.hw.device_type)
         self._library.utils.logger.setLevel(logging.ERROR)
-        os.environ.setdefault("LOCAL_RANK", str(current_ranks().local_rank))
+        deepspeed.use_device(self.hw.device.index)
         self._library.init_distributed(auto_mpi_discovery=False, verbose=False)
         self._config = engine_config(self.plan, source.shape, self.hw.capabilities)
         self._sharded = stage > 0
