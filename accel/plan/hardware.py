@@ -63,6 +63,8 @@ class Profile:
     bf16: bool = True
     devices_per_node: int = 8
     host_memory_gb: float = 512
+    # The size in the card's name, where its driver reports much less.
+    sold_as_gb: float | None = None
 
 
 PROFILES = (
@@ -71,7 +73,7 @@ PROFILES = (
     Profile("H100", 80, host_memory_gb=2048),
     Profile("H200", 140, host_memory_gb=2048),
     Profile("Ascend910A", 32, "npu", bf16=False),
-    Profile("Ascend910B", 64, "npu", host_memory_gb=1024),
+    Profile("Ascend910B", 60.96, "npu", host_memory_gb=1024, sold_as_gb=64),
 )
 _RULES: dict[str, tuple[type, dict[str, Any]]] = {
     "name": (str, {}),
@@ -137,7 +139,9 @@ def _named_profile(text: str) -> Profile:
     name = sized[1] if sized else text
     for profile in PROFILES:
         if _bare(name) == _bare(profile.name) and (not sized or float(sized[2])):
-            return replace(profile, memory_gb=float(sized[2])) if sized else profile
+            if sized and float(sized[2]) != profile.sold_as_gb:
+                return replace(profile, memory_gb=float(sized[2]))
+            return profile
     known = [profile.name for profile in PROFILES]
     raise SettingsError(
         f"Unknown hardware {shown(text)}.{suggest(name, known)} Write it like 8xV100-32GB, with one of "

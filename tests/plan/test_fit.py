@@ -144,7 +144,9 @@ def test_running_out_of_memory_gives_the_estimate_and_the_next_setting(asked, ad
         ("2xH100", "cuda", 2, 80),
         ("H200", "cuda", 1, 140),
         ("16xAscend-910A", "npu", 16, 32),
-        ("8x910B", "npu", 8, 64),
+        ("8x910B", "npu", 8, 60.96),
+        ("Ascend910B-64GB", "npu", 1, 60.96),
+        ("Ascend910B-32GB", "npu", 1, 32),
     ],
 )
 def test_hardware_names(text, backend, devices, gibibytes):
@@ -152,7 +154,7 @@ def test_hardware_names(text, backend, devices, gibibytes):
     assert (machine.backend, machine.world_size, machine.device_memory) == (
         backend,
         devices,
-        gibibytes * 2**30,
+        int(gibibytes * 2**30),
     )
     assert machine.local_size == min(devices, 8)
 
