@@ -152,7 +152,11 @@ def _add_machines(parser: Parser) -> None:
     add("--node-rank", type=int, metavar="N", help="this machine's number, from 0")
     add("--master-addr", metavar="HOST", help="address of machine 0")
     add("--master-port", type=int, metavar="N", help="port on machine 0 (default 29500)")
-    add("--hostfile", metavar="FILE", help="lines of `name slots=N`; starts every machine over ssh")
+    add(
+        "--hostfile",
+        metavar="FILE",
+        help="lines of `name slots=N` or `name:N`; starts every machine over ssh",
+    )
     add("--dry-run", action="store_true", help="print what would be started, and start nothing")
 
 

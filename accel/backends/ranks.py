@@ -19,7 +19,7 @@ _LAUNCHERS = (
     ),
     ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK", "MV2_COMM_WORLD_LOCAL_SIZE"),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-    ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "SLURM_NTASKS_PER_NODE"),
+    ("SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"),
 )
 
 
@@ -44,6 +44,8 @@ def current_ranks() -> Ranks:
 
 def ranks_from(environment: Mapping[str, str]) -> Ranks:
     for rank_key, world_key, local_key, local_world_key in _LAUNCHERS:
+        if rank_key == "SLURM_PROCID":
+            world_key = slurm_size_variable(environment)
         if rank_key not in environment or world_key not in environment:
             continue
         # A batch script has Slurm's variables too, but it is one process: only srun starts a step.
@@ -60,11 +62,26 @@ def ranks_from(environment: Mapping[str, str]) -> Ranks:
                 "unset both to run one process."
             )
         local_key = _first_set(environment, local_key, "SLURM_LOCALID") or rank_key
-        local_world_key = (
-            _first_set(environment, local_world_key, "LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE") or world_key
-        )
-        return Ranks(rank, world_size, _number(environment, local_key), _number(environment, local_world_key))
+        local_size_keys = [local_world_key, "LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE"]
+        local_size_keys += ["SLURM_NTASKS_PER_NODE"] if rank_key == "SLURM_PROCID" else []
+        local_size = _tasks_on_this_node(environment, _first_set(environment, *local_size_keys) or world_key)
+        return Ranks(rank, world_size, _number(environment, local_key), min(local_size, world_size))
     return Ranks()
+
+
+def slurm_size_variable(environment: Mapping[str, str]) -> str:
+    """SLURM_NTASKS may describe the allocation: the shell of `salloc -n 8` is a step of one task."""
+    return _first_set(environment, "SLURM_STEP_NUM_TASKS") or "SLURM_NTASKS"
+
+
+def _tasks_on_this_node(environment: Mapping[str, str], key: str) -> int:
+    """Slurm writes two nodes of four tasks and one of three as "4(x2),3"."""
+    node = _number(environment, "SLURM_NODEID") if "SLURM_NODEID" in environment else 0
+    for tasks, repeats in re.findall(r"(?:^|,)(\d{1,9})(?:\(x(\d{1,9})\))?(?=,|$)", environment[key]):
+        node -= int(repeats or 1)
+        if node < 0:
+            return int(tasks)
+    return _number(environment, key)
 
 
 def _first_set(environment: Mapping[str, str], *keys: str) -> str | None:
@@ -72,7 +89,6 @@ def _first_set(environment: Mapping[str, str], *keys: str) -> str | None:
 
 
 def _number(environment: Mapping[str, str], key: str) -> int:
-    # Slurm writes four tasks on each of two nodes as "4(x2)".
     match = re.fullmatch(r"\s*(\d{1,9})([(,].*)?\s*", environment[key])
     if not match:
         raise SettingsError(f"{key}={environment[key]!r} is not a whole number. Correct it or unset it.")

@@ -12,7 +12,6 @@ from accel.engines.base import Engine
 from accel.engines.savers import apply_savers, find_blocks
 from accel.engines.source import Source
 from accel.errors import ModelError
-from accel.plan.machine import describe
 from accel.plan.plan import Plan
 from accel.plan.planner import make_plan
 from accel.plan.resolve import resolve
@@ -35,7 +34,7 @@ def prepare(model: Any, **settings: Any) -> Engine:
     request = resolve(settings, unused=("model", "data", "run"))
     hw = get_accelerator(request.settings.backend)
     world.join(hw)
-    machine = describe(request.settings.backend)
+    machine = world.machine(request.settings.backend)
     # Until the model's size is known, a job of several ranks may yet turn out to shard it.
     may_shard = world.size() > 1 and request.settings.engine not in ("single", "ddp", "apex-ddp")
     source = Source(model, request.settings.seed, hw, sharded=may_shard)

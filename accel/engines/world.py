@@ -3,8 +3,9 @@
 import atexit
 import os
 import re
+import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -14,8 +15,11 @@ from torch import Tensor
 
 from accel.backends.base import Accelerator
 from accel.backends.host import usable_cores
+from accel.backends.network import choose_interface, exchange
 from accel.backends.ranks import Ranks, current_ranks
-from accel.errors import AccelError, SettingsError
+from accel.errors import AccelError, BackendError, SettingsError
+from accel.plan.machine import Machine, describe
+from accel.plan.weakest import weakest
 
 T = TypeVar("T")
 
@@ -34,11 +38,45 @@ def join(hw: Accelerator, even_alone: bool = False) -> Ranks:
         dist.init_process_group(hw.process_group_backend(), store=dist.HashStore(), rank=0, world_size=1)
     else:
         _complete_environment(ranks)
-        dist.init_process_group(hw.process_group_backend(), rank=ranks.rank, world_size=ranks.world_size)
+        store = _meet(hw, ranks)
+        dist.init_process_group(
+            hw.process_group_backend(), store=store, rank=ranks.rank, world_size=ranks.world_size
+        )
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(_thread_share(ranks))
     atexit.register(leave if hw.capabilities.shared_device else _leave_unless_failed)
     return ranks
+
+
+def _meet(hw: Accelerator, ranks: Ranks) -> dist.Store:
+    """The job's store, once the ranks have settled what would hang a process group or break it."""
+    store, rank, size = next(dist.rendezvous("env://", ranks.rank, ranks.world_size))
+    # torchrun may keep one store through a job's restarts.
+    ours = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+    _require_one_backend(exchange(ours, "backend", rank, size, (hw.name, socket.gethostname())))
+    choose_interface(ours, rank, size, os.environ["MASTER_ADDR"])
+    # The prefix that torch gives a store of its own making.
+    return dist.PrefixStore("default_pg", store)
+
+
+def _require_one_backend(places: Sequence[Sequence[str]]) -> None:
+    """`places` has each rank's backend and host name."""
+    first, first_host = places[0]
+    for rank, (backend, host) in enumerate(places):
+        if backend != first:
+            raise BackendError(
+                f"The ranks are on different backends: rank 0 on {first_host} has {first}, and rank {rank} "
+                f"on {host} has {backend}. Run `accel doctor` on each machine to see why, or set "
+                "ACCEL_BACKEND to a backend that they all have."
+            )
+
+
+def machine(backend: str | None) -> Machine:
+    """The facts that every rank plans from. Collective."""
+    gathered = gather_objects((describe(backend), socket.gethostname()))
+    # A script may have made the process group itself.
+    _require_one_backend([(own.backend, host) for own, host in gathered])
+    return weakest([own for own, _ in gathered])
 
 
 def _leave_unless_failed() -> None:
@@ -61,6 +99,8 @@ def host_group() -> Any:
     if "gloo" in dist.get_backend_config():
         return dist.group.WORLD
     if dist.group.WORLD not in _host_groups:
+        store = dist.distributed_c10d._get_default_store()
+        choose_interface(store, dist.get_rank(), size(), os.environ.get("MASTER_ADDR"))
         _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
     return _host_groups[dist.group.WORLD]
 

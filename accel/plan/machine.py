@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from accel.backends.capabilities import Capabilities, Library
 from accel.backends.host import host_memory
-from accel.backends.ranks import current_ranks
+from accel.backends.ranks import current_ranks, slurm_size_variable
 from accel.backends.selection import select
 
 
@@ -27,10 +27,13 @@ class Machine:
     profile: str | None = None
 
     @property
+    def ranks_per_device(self) -> int:
+        return -(-self.local_size // max(1, self.device_count)) if self.capabilities.host_memory else 1
+
+    @property
     def memory_per_rank(self) -> int:
         """Ranks that share a device, or the host, share its memory."""
-        sharing = -(-self.local_size // max(1, self.device_count)) if self.capabilities.host_memory else 1
-        return self.device_memory // sharing
+        return self.device_memory // self.ranks_per_device
 
 
 def describe(backend: str | None = None, nproc: int | None = None) -> Machine:
@@ -60,4 +63,4 @@ def describe(backend: str | None = None, nproc: int | None = None) -> Machine:
 def _device_per_task(world_size: int) -> bool:
     """Whether the ranks are the tasks of `srun --gpus-per-task`, each of which sees only its own device."""
     bound = "SLURM_GPUS_PER_TASK" in os.environ or "gres" in os.environ.get("SLURM_TRES_PER_TASK", "")
-    return bound and os.environ.get("SLURM_NTASKS") == str(world_size)
+    return bound and os.environ.get(slurm_size_variable(os.environ)) == str(world_size)

@@ -23,6 +23,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 from torch.distributed.elastic.rendezvous import RendezvousInfo, RendezvousStoreInfo
 from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
 
+from accel.backends.network import choose_interface
 from accel.errors import SettingsError
 from accel.launchers.processes.job import Job
 from accel.launchers.processes.rank import ATTEMPT_VARIABLE, Failure, python_arguments, recorded_failures
@@ -74,6 +75,8 @@ class _Rendezvous(StaticTCPRendezvous):
     def next_rendezvous(self) -> RendezvousInfo:
         self.attempts += 1
         store = PrefixStore(f"attempt-{self.attempts}", super().next_rendezvous().store)
+        # For scripts that make a process group themselves. The ranks inherit the choice.
+        choose_interface(store, self.rank, self.world_size, self.master_addr)
         ranks_store = RendezvousStoreInfo.build(self.rank, store, local_addr=self.master_addr)
         return RendezvousInfo(store, self.rank, self.world_size, ranks_store)
 

@@ -1,6 +1,7 @@
 """Starting every machine of a host file from this one."""
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -11,12 +12,17 @@ import threading
 import time
 from contextlib import suppress
 
+from accel.backends.network import is_loopback
 from accel.errors import SettingsError
 from accel.launchers.processes.job import Job
 from accel.launchers.processes.signals import handling
 
 # ssh starts a bare shell, so the variables that steer a run go along. Tokens and keys do not.
-_PASSED_ON = ("ACCEL_", "DS_ACCELERATOR", "GLOO_", "HCCL_", "NCCL_", "OMP_NUM_THREADS", "PYTHONPATH")
+_PASSED_ON = re.compile(
+    r"(ACCEL_|ASCEND|ATB_|GLOO_|HCCL_|HSA_|NCCL_|PYTORCH_|TORCH_)\w*|CUDA_HOME|DS_ACCELERATOR"
+    r"|LD_LIBRARY_PATH|OMP_NUM_THREADS|PATH|PYTHONPATH|ROCM_PATH|TASK_QUEUE_ENABLE|TOOLCHAIN_HOME"
+)
+_SECRET = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD)(_|$)")
 _STRAGGLER_SECONDS = 8
 
 
@@ -36,10 +42,12 @@ def node_command(job: Job, node_rank: int) -> list[str]:
     command += ["--backend", job.backend] if job.backend else []
     command += ["--redirect-cuda"] if job.redirect_cuda else []
     command += job.program
-    if node.host in (None, "localhost", "127.0.0.1", socket.gethostname()):
+    if node.host in (None, socket.gethostname()) or is_loopback(str(node.host)):
         return command
     variables = [
-        f"{name}={value}" for name, value in sorted(os.environ.items()) if name.startswith(_PASSED_ON)
+        f"{name}={value}"
+        for name, value in sorted(os.environ.items())
+        if _PASSED_ON.fullmatch(name) and not _SECRET.search(name)
     ]
     remote = f"cd {shlex.quote(os.getcwd())} && exec {shlex.join(['env', *variables, *command])}"
     return ["ssh", "-o", "BatchMode=yes", str(node.host), remote]

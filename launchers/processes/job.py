@@ -2,11 +2,13 @@
 
 import argparse
 import re
+import socket
 from dataclasses import dataclass
 
 import psutil
 
 from accel.backends.host import usable_cores
+from accel.backends.network import address_towards, is_loopback
 from accel.errors import SettingsError
 from accel.textfiles import read_text
 
@@ -14,7 +16,16 @@ DEFAULT_PORT = 29500
 MAX_HOSTFILE_BYTES = 1_000_000
 MAX_LOCAL_PROCESSES = 1024
 # A name never starts with a dash, which ssh would take for an option.
-_HOST_LINE = re.compile(r"(\w[\w.@:-]*)(?:\s+slots\s*=\s*(\d{1,6}))?(?:\s+max[-_]slots\s*=\s*\d+)?", re.ASCII)
+_NAME = r"\w[\w.@-]*"
+_IPV6 = r"(?:\w[\w.-]*@)?[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*"
+# DeepSpeed's and Open MPI's `name slots=4`, and MPICH's `name:4`.
+_HOST_LINES = [
+    re.compile(pattern, re.ASCII | re.IGNORECASE)
+    for pattern in (
+        rf"({_NAME}|{_IPV6})(?:\s+slots\s*=\s*(\d{{1,6}}))?(?:\s+max[-_]slots\s*=\s*\d+)?",
+        rf"({_NAME})\s*:\s*(\d{{1,6}})",
+    )
+]
 
 
 @dataclass(frozen=True)
@@ -22,6 +33,11 @@ class Node:
     nproc: int
     # None where no host file names the machines.
     host: str | None = None
+
+    @property
+    def address(self) -> str:
+        """The host without ssh's `user@`."""
+        return (self.host or "localhost").rpartition("@")[2]
 
 
 @dataclass(frozen=True)
@@ -48,7 +64,7 @@ def plan_job(
     _check_range("--max-restarts", max_restarts, 0, 1_000_000)
     node_rank, master_addr = args.node_rank, args.master_addr
     if nodes[0].host:
-        master_addr = master_addr or nodes[0].host.rpartition("@")[2]
+        master_addr = master_addr or _first_address(nodes, node_rank)
     else:
         if len(nodes) > 1 and (node_rank is None or not master_addr):
             raise SettingsError(
@@ -66,6 +82,21 @@ def plan_job(
         backend=backend,
         redirect_cuda=getattr(args, "redirect_cuda", False),
     )
+
+
+def _first_address(nodes: tuple[Node, ...], node_rank: int | None) -> str:
+    """Where the other machines find machine 0, which the host file may call localhost."""
+    first = nodes[0].address
+    others = [node.address for node in nodes if not is_loopback(node.address)]
+    if not is_loopback(first) or not others:
+        return first
+    if node_rank:
+        raise SettingsError(
+            f"The host file calls machine 0 {first}, which here means this machine. "
+            "Give its address with --master-addr."
+        )
+    # The other name may be one that only ssh's configuration knows.
+    return address_towards(others[0]) or socket.gethostname()
 
 
 def job_nodes(args: argparse.Namespace, nproc: int | None, backend: str | None) -> tuple[Node, ...]:
@@ -89,10 +120,10 @@ def read_hostfile(path: str) -> list[tuple[str, int | None]]:
         line = line.partition("#")[0].strip()
         if not line:
             continue
-        match = _HOST_LINE.fullmatch(line)
+        match = next(filter(None, (form.fullmatch(line) for form in _HOST_LINES)), None)
         if not match or not 1 <= int(match[2] or 1) <= MAX_LOCAL_PROCESSES:
             raise SettingsError(
-                f"{path}, line {number}: {line[:80]!r} is not `name slots=N` "
+                f"{path}, line {number}: {line[:80]!r} is not `name slots=N` or `name:N`, "
                 f"with N from 1 to {MAX_LOCAL_PROCESSES}."
             )
         if match[1] in hosts:

@@ -30,7 +30,6 @@ from accel.launchers.training.recipe import Recipe
 from accel.launchers.training.stopping import StopRequest
 from accel.launchers.training.stored import curve_settings, settings_to_store
 from accel.launchers.training.together import on_first_rank
-from accel.plan.machine import describe
 from accel.plan.memory import check_fits, out_of_memory_advice
 from accel.plan.plan import Plan
 from accel.plan.resolve import Request
@@ -40,13 +39,13 @@ def run_training(request: Request, new_folder: str) -> None:
     """`new_folder` is used where there is no --out."""
     settings = request.settings
     hw = get_accelerator(settings.backend)
-    machine = describe(settings.backend)
+    world.join(hw)
+    machine = world.machine(settings.backend)
     recipe = Recipe(request)
     check_fits(recipe.plan(recipe.outline(), machine))
     if not settings.data:
         raise SettingsError("There is nothing to train on. Give --data with files, folders or globs.")
     hw.tune_process()
-    world.join(hw)
 
     with ExitStack() as held:
         folder = RunFolder(world.broadcast_object(settings.out or new_folder))

@@ -36,6 +36,22 @@ def variables(text):
             Ranks(6, 8, 2, 4),
         ),
         ("SLURM_JOB_ID=9 SLURM_PROCID=0 SLURM_NTASKS=8", Ranks(0, 1, 0, 1)),
+        # The shell of `salloc -n 8 --ntasks-per-node 8`, and `srun -n 2` in it.
+        (
+            "SLURM_JOB_ID=9 SLURM_STEP_ID=4294967290 SLURM_PROCID=0 SLURM_LOCALID=0 SLURM_NTASKS=8 "
+            "SLURM_NTASKS_PER_NODE=8 SLURM_STEP_NUM_TASKS=1 SLURM_STEP_TASKS_PER_NODE=1",
+            Ranks(0, 1, 0, 1),
+        ),
+        (
+            "SLURM_JOB_ID=9 SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_LOCALID=1 SLURM_NTASKS=2 "
+            "SLURM_NTASKS_PER_NODE=8 SLURM_STEP_NUM_TASKS=2 SLURM_STEP_TASKS_PER_NODE=2",
+            Ranks(1, 2, 1, 2),
+        ),
+        (
+            "SLURM_PROCID=10 SLURM_STEP_NUM_TASKS=11 SLURM_LOCALID=2 SLURM_NODEID=2 "
+            "SLURM_STEP_TASKS_PER_NODE=4(x2),3",
+            Ranks(10, 11, 2, 3),
+        ),
         (
             "RANK=3 WORLD_SIZE=4 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 SLURM_PROCID=1 SLURM_NTASKS=2",
             Ranks(3, 4, 1, 2),

@@ -3,6 +3,7 @@ import os
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -205,6 +206,7 @@ def fake_ssh(tmp_path, monkeypatch):
     ssh.chmod(0o755)
     monkeypatch.setenv("PATH", f"{ssh.parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setattr(job, "address_towards", lambda host: "127.0.0.1")
 
 
 def test_a_host_file_starts_every_machine_and_signals_reach_them(fake_ssh):
@@ -215,7 +217,8 @@ def test_a_host_file_starts_every_machine_and_signals_reach_them(fake_ssh):
     time.sleep(600)
     """
     typed = "a b'; $(touch hacked)"
-    head = spawn("launch", "--hostfile", "hosts", "--master-port", free_port(), script(body), typed)
+    where = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    head = spawn("launch", "--hostfile", "hosts", *where, script(body), typed)
     try:
         wait_for(lambda: len(reports()) == 3 or head.poll() is not None)
         head.send_signal(signal.SIGTERM)
@@ -242,12 +245,41 @@ def test_a_dry_run_starts_nothing(command, recipe):
     assert sorted(os.listdir()) == ["hosts", "script.py"]
 
 
+def test_mpichs_form_gives_slots_and_an_ipv6_address_does_not():
+    Path("hosts").write_text("gpu-1:4\nme@10.0.0.2 : 8 # new\nfd00::4\nfd00::5 slots=2\n")
+    assert job.read_hostfile("hosts") == [("gpu-1", 4), ("me@10.0.0.2", 8), ("fd00::4", None), ("fd00::5", 2)]
+
+
+@pytest.mark.parametrize("first", ["localhost", "me@127.0.1.1", "::1"])
+def test_other_machines_are_not_told_to_meet_on_localhost(command, monkeypatch, first):
+    monkeypatch.setattr(job, "address_towards", {"gpu-2": "10.0.0.1"}.get)
+    words = ["launch", "--hostfile", "hosts", "--dry-run"]
+    for other, address in (("gpu-2", "10.0.0.1"), ("an-ssh-alias", socket.gethostname())):
+        Path("hosts").write_text(f"{first} slots=1\n{other} slots=1\n")
+        assert f"--node-rank 1 --master-addr {address} " in command(*words, script()).out
+    assert "--master-addr" in command(*words, "--node-rank", 1, script()).err
+
+
+def test_the_toolkits_variables_go_to_other_machines_and_secrets_do_not(command, monkeypatch):
+    passed = ["ASCEND_OPP_PATH", "LD_LIBRARY_PATH", "PATH", "PYTORCH_NPU_ALLOC_CONF", "TOOLCHAIN_HOME"]
+    kept = ["ASCEND_API_KEY", "HF_TOKEN", "PATH_TO_NOTES"]
+    for name in passed + kept:
+        monkeypatch.setenv(name, "/a b")
+    Path("hosts").write_text("gpu-1:1\ngpu-2:1\n")
+    line = command("launch", "--hostfile", "hosts", "--dry-run", script()).out.splitlines()[-1]
+    words = shlex.split(shlex.split(line)[-1])
+    assert [name for name in passed + kept if f"{name}=/a b" in words] == passed
+
+
 @pytest.mark.parametrize(
     ("content", "said"),
     [
         ("a slots=2\nb slots=two", "line 2"),
         ("-oProxyCommand=x slots=1", "line 1"),
         ("a slots=0", "line 1"),
+        ("a:0", "line 1"),
+        ("a:four", "line 1"),
+        ("a:22 slots=4", "line 1"),
         ("a slots=1\na slots=1", "named twice"),
         ("# nobody", "names no machine"),
     ],
@@ -260,7 +292,7 @@ def test_a_bad_host_file_is_refused_by_line(command, content, said):
 
 @settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(
-    st.lists(st.sampled_from(["a", "b.c", " ", "slots=", "2", "0", "-", "#", "\n", ";", "é", "$("])).map(
+    st.lists(st.sampled_from(["a", "b.c", " ", "slots=", "2", "0", ":", "-", "#", "\n", ";", "é", "$("])).map(
         "".join
     )
 )
