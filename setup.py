@@ -16,7 +16,7 @@ setup(
     python_requires=">=3.10",
     # models/ and launchers/ install through the links in accel/, never under their bare names.
     packages=find_packages(include=["accel", "accel.*"]),
-    package_data={"": ["py.typed", "*.cpp", "native/*.cpp", "native/*.h"]},
+    package_data={"": ["py.typed", "*.cpp", "*.json", "native/*.cpp", "native/*.h", "child_process/*.py"]},
     install_requires=[
         "torch>=2.11",
         "filelock",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from accel.backends import get_accelerator
 from accel.backends.autoload import defer_vendor_autoload
+from accel.backends.selection import selected_simulator
 from accel.errors import AccelError
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ _DEFINED_IN = {
 }
 
 defer_vendor_autoload()
+if _simulator := selected_simulator():
+    import_module("accel.simulators.startup").load_for_script(_simulator)
 
 
 def __getattr__(name: str) -> Any:

@@ -9,6 +9,7 @@ from importlib import import_module
 from accel.errors import AccelError
 from accel.launchers.flags import parse
 from accel.launchers.terminal import error_line, warning_line
+from accel.simulators import startup
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -36,6 +37,7 @@ def run(argv: Sequence[str]) -> int:
         args = parse([str(word) for word in argv])
     except SystemExit:  # After --help or --version.
         return 0
+    startup.load_for_command(getattr(args, "backend", None))
     # Whoever runs the command has no use for the line of source that warned.
     usual, warnings.formatwarning = warnings.formatwarning, _format_warning
     try:

@@ -7,6 +7,7 @@ from types import NoneType, UnionType
 from typing import Any, NoReturn, Union, get_args, get_origin
 
 import accel
+from accel.backends.selection import SIMULATORS
 from accel.errors import SettingsError, suggest
 from accel.plan.settings import Settings
 
@@ -67,6 +68,7 @@ def build_parser() -> Parser:
     parser.commands = {}
     for name, summary, add_flags in (
         ("doctor", "show the backends found, why the others were not, and a self-test", _doctor),
+        ("setup", "fetch and build what a simulator needs, in accel's cache", _setup),
         ("plan", "show the choices, their reasons, and whether the model fits", _plan),
         ("train", "train, evaluate and checkpoint a model", _train),
         ("generate", "sample text from a run or a Hugging Face model", _generate),
@@ -89,6 +91,10 @@ def _doctor(parser: Parser) -> None:
     parser.add_argument("--check", action="store_true", help="run the conformance suite on the backend")
     parser.add_argument("--out", metavar="FILE", help="also write the report to this file")
     _add_backend(parser)
+
+
+def _setup(parser: Parser) -> None:
+    parser.add_argument("simulator", choices=sorted(SIMULATORS), help="the simulator to set up")
 
 
 def _plan(parser: Parser) -> None:
@@ -143,7 +149,9 @@ def _compare(parser: Parser) -> None:
 
 
 def _add_backend(parser: Parser) -> None:
-    parser.add_argument("--backend", metavar="NAME", help="cuda, npu, cpu, sim-npu or a plug-in's name")
+    parser.add_argument(
+        "--backend", metavar="NAME", help="cuda, npu, cpu, sim-cuda, sim-npu or a plug-in's name"
+    )
 
 
 def _add_machines(parser: Parser) -> None:

@@ -1,11 +1,11 @@
 import os
-import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
-from accel.backends.selection import SIMULATORS
+from accel.backends.selection import SIMULATORS, has_device_files
+from accel.simulators import packages
 from accel.testing import processes
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
@@ -13,15 +13,24 @@ SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 # `--precision auto` must mean fp32 on every processor, for the tests that compare curves.
 os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX2")
 
-# Dozens of launches use DeepSpeed, which takes seconds to import. It picks its device type at import.
-if not any(map(shutil.which, ("nvidia-smi", "npu-smi"))):
-    processes._PRELOADED.append("deepspeed")
+
+def named_backends(config):
+    named = config.getoption("accel_backends") or os.environ.get("ACCEL_TEST_BACKENDS", "")
+    return named.replace(",", " ").split()
+
+
+def pytest_configure(config):
+    # Dozens of launches use DeepSpeed, which takes seconds to import. It picks its device type at import.
+    if not (has_device_files() or SIMULATORS.keys() & named_backends(config)):
+        processes._PRELOADED.append("deepspeed")
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_data_cache(tmp_path_factory):
+    cache = tmp_path_factory.mktemp("cache")
+    (cache / "simulators").symlink_to(packages.cache_folder())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("ACCEL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("ACCEL_CACHE", str(cache))
         yield
 
 
@@ -40,7 +49,7 @@ def backend(accelerator):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("accel_backends") or os.environ.get("ACCEL_TEST_BACKENDS"):
+    if named_backends(config):
         return
     long = [item for item in items if "backend" in item.fixturenames and hasattr(item, "callspec")]
     left_out = {item for item in long if item.callspec.params.get("accelerator") in SIMULATORS}

@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 # From the bottom up. A package may import its own layer and those below.
 LAYERS = (
     ("errors", "masks", "textfiles"),
-    ("backends",),
+    ("backends", "simulators"),
     ("plan",),
     ("optim", "precision", "ops"),
     ("checkpoint",),
@@ -35,9 +35,14 @@ EXPORTED_FROM = {
     "see_memory_usage": "backends",
 }
 
-NPU = ("accel/backends/npu*", "accel/backends/sim_npu/*")
-# The simulator names CUDA in order to refuse it.
-CUDA = ("accel/backends/cuda.py", "accel/backends/redirect/*", "accel/backends/sim_npu/*")
+NPU = ("accel/backends/npu*", "accel/simulators/npu/*")
+# The simulated NPU names CUDA in order to refuse it.
+CUDA = (
+    "accel/backends/cuda.py",
+    "accel/backends/redirect/*",
+    "accel/simulators/cuda/*",
+    "accel/simulators/npu/*",
+)
 ADAPTERS = {
     "torch.cuda": CUDA,
     "torch.backends.cuda": CUDA,
@@ -49,7 +54,7 @@ ADAPTERS = {
     "deepspeed": ("accel/backends/deepspeed.py", "accel/engines/deepspeed/*"),
 }
 DEVICE_METHODS = {"cuda": CUDA, "is_cuda": CUDA, "npu": NPU, "is_npu": NPU}
-DEVICE_NAMES = {"cuda", "npu", "sim-npu", "nccl", "hccl"}
+DEVICE_NAMES = {"cuda", "npu", "sim-cuda", "sim-npu", "nccl", "hccl"}
 
 
 def names_used(tree, path):
@@ -103,7 +108,7 @@ def violations(path, source):
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and outside(DEVICE_METHODS.get(node.attr, ("*",))):
             found.add((node.lineno, f".{node.attr} outside its adapter"))
-        if own != "backends" and isinstance(node, (ast.Compare, ast.Call)):
+        if own not in ("backends", "simulators") and isinstance(node, (ast.Compare, ast.Call)):
             given = (
                 [node.left, *node.comparators] if isinstance(node, ast.Compare) else device_arguments(node)
             )

@@ -36,6 +36,10 @@ class Capabilities:
     simulated: bool = False
     # Whether torch's fused Adam divides gradients by its `grad_scale`. Ascend's takes it and never reads it.
     fused_grad_scale: bool = False
+    # An optimizer kernel and a rule, as in "torch-fused adam", to the reason that pair cannot run here.
+    unsupported_optimizers: Mapping[str, str] = field(default_factory=dict, hash=False)
+    # On a simulator, what runs above the kernels: the vendor's own software, or a stand-in and why.
+    simulation: str | None = None
 
 
 @dataclass(frozen=True)

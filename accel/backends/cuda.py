@@ -40,6 +40,7 @@ class CudaAccelerator(Accelerator):
         _require_kernels(gpu, generation)
         kind = _amd_target(oldest) or f"compute capability {generation[0]}.{generation[1]}"
         nccl = torch.distributed.is_available() and torch.distributed.is_nccl_available()
+        self._has_flash_attention = _has_bf16(oldest)
         self.capabilities = Capabilities(
             hardware=f"{gpu} ({kind})",
             # torch.cuda.is_bf16_supported() is also true where bf16 is only emulated.
@@ -117,7 +118,7 @@ class CudaAccelerator(Accelerator):
         q_len, k_len = q.shape[2], k.shape[2]
         plain_square = not mask.needs_tensor and (not mask.is_causal or q_len == k_len)
         half = q.dtype.itemsize == 2 or torch.is_autocast_enabled(q.device.type)
-        if q.shape[1] != k.shape[1] and not (plain_square and half and self.capabilities.native_bf16):
+        if q.shape[1] != k.shape[1] and not (plain_square and half and self._has_flash_attention):
             # Only flash attention shares key heads. Elsewhere torch would fall back to whole score matrices.
             k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
         if mask.needs_tensor or plain_square or q_len > k_len:

@@ -32,12 +32,16 @@ def probe(capabilities: Capabilities, device_type: str) -> Library:
         return Library(problem=f"DeepSpeed is not installed ({_INSTALL})")
     if Version(version).release[:2] != _SUPPORTED_SERIES:
         return Library(version, f"DeepSpeed {version} is installed, and accel drives 0.20 ({_INSTALL})")
-    if capabilities.simulated or device_type not in _DEVICE_TYPES:
+    if reason := capabilities.unsupported_engines.get("deepspeed"):
+        return Library(version, reason)
+    if device_type not in _DEVICE_TYPES:
         return Library(version, f"DeepSpeed cannot drive {capabilities.hardware}")
     lacks = {}
     if device_type == "cpu" and not _cpu_has_fp16():
         lacks["fp16"] = "DeepSpeed refuses fp16 on a CPU without fp16 instructions"
-    if not (shutil.which("c++") and _ninja_folder()):
+    if capabilities.simulated:
+        lacks["deepspeed-cpu"] = lacks["deepspeed-fused"] = "DeepSpeed builds it with the real card's toolkit"
+    elif not (shutil.which("c++") and _ninja_folder()):
         reason = "DeepSpeed compiles this kernel on first use, and needs ninja and a C++ compiler"
         lacks["deepspeed-cpu"] = lacks["deepspeed-fused"] = reason
     elif device_type != "cuda":

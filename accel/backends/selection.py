@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from functools import cache
+from glob import glob
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -19,12 +20,13 @@ _BUILT_IN = {
     "npu": "accel.backends.npu:NpuAccelerator",
     "cuda": "accel.backends.cuda:CudaAccelerator",
     "cpu": "accel.backends.cpu:CpuAccelerator",
-    "sim-npu": "accel.backends.sim_npu:SimulatedNpuAccelerator",
+    "sim-npu": "accel.simulators.npu.accelerator:SimulatedNpuAccelerator",
+    "sim-cuda": "accel.simulators.cuda.accelerator:SimulatedCudaAccelerator",
 }
 # The NPU comes first: its transfer_to_npu module makes CUDA look available.
 _PROBED = ("npu", "cuda", "cpu")
-# torch allows one kind of accelerator in a process, so these cannot run beside a real one.
-SIMULATORS = frozenset({"sim-npu"})
+# Each with the backend that it simulates. torch allows a process one kind of accelerator, so they run alone.
+SIMULATORS = {"sim-npu": "npu", "sim-cuda": "cuda"}
 _VARIABLES = ("ACCEL_BACKEND", "DS_ACCELERATOR")
 
 _loaded: dict[str, Accelerator] = {}
@@ -76,6 +78,22 @@ def backend_names() -> list[str]:
     return [*_BUILT_IN, *(name for name in _plug_ins() if name not in _BUILT_IN)]
 
 
+def selected_simulator(name: str | None = None) -> str | None:
+    """The simulator that `name`, or else ACCEL_BACKEND, asks for. Nothing is loaded."""
+    wanted = (name or os.environ.get("ACCEL_BACKEND", "")).strip().lower()
+    return wanted if wanted in SIMULATORS else None
+
+
+def has_device_files() -> bool:
+    """Whether a vendor's driver shows this machine a card. It needs no torch, and so disturbs no simulator."""
+    return any(glob(pattern) for pattern in ("/dev/nvidia[0-9]*", "/dev/kfd", "/dev/davinci_manager"))
+
+
+def mark_simulated(simulator: str) -> None:
+    """Keep probing from taking a loaded simulator's device for a real card."""
+    _failures.setdefault(SIMULATORS[simulator], f"this process has loaded {simulator}, a simulation of it")
+
+
 def why_unavailable(name: str) -> str | None:
     """Try a backend, and return the cause if it cannot be used."""
     return None if _load(name) else _failures[name]
@@ -99,6 +117,8 @@ def _load(name: str, warn: bool = False) -> bool:
     if name not in _loaded and name not in _failures:
         module, _, attribute = (_BUILT_IN.get(name) or _plug_ins()[name]).partition(":")
         try:
+            if name in SIMULATORS:
+                import_module("accel.simulators.startup").load(name)
             _loaded[name] = getattr(import_module(module), attribute)()
         except NoSuchHardware as error:
             _failures[name] = str(error)

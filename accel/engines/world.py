@@ -32,6 +32,8 @@ def join(hw: Accelerator, even_alone: bool = False) -> Ranks:
     if ranks.world_size > 1 and not hw.capabilities.shared_device:
         # A scheduler may show each task only its own device.
         hw.set_device(0 if hw.device_count() == 1 else ranks.local_rank)
+    elif ranks.world_size > 1:
+        hw.set_device(ranks.local_rank % hw.device_count())
     if dist.is_initialized() or (ranks.world_size == 1 and not even_alone):
         return ranks
     if ranks.world_size == 1:

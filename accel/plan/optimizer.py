@@ -93,6 +93,8 @@ def _why_not(draft: Draft, kernel: str) -> str | None:
             if on_host
             else f"{kernel} is not for {capabilities.hardware}"
         )
+    if not on_host and (reason := capabilities.unsupported_optimizers.get(f"{kernel} {rule}")):
+        return reason
     if _is_sharded(draft) and (rule not in _ADAM or kernel == "npu-fused"):
         return "it needs whole tensors, and this layout gives each rank pieces"
     problem = None

@@ -1,5 +1,6 @@
 """The pure function from facts and settings to a plan."""
 
+from accel.backends.capabilities import Capabilities
 from accel.backends.reporting import format_bytes
 from accel.plan.batch import choose_batch
 from accel.plan.draft import Draft
@@ -33,7 +34,7 @@ _MASK_MEANINGS = {
 def make_plan(request: Request, machine: Machine, shape: ModelShape | None = None) -> Plan:
     """Decide everything, or raise SettingsError with the fix. Without a shape there is no memory estimate."""
     draft = Draft(request, machine, shape)
-    simulation = "; a simulation on the CPU" * machine.capabilities.simulated
+    simulation = _simulation(machine.capabilities)
     draft.choose("backend", machine.backend, machine.backend_reason + simulation)
     if machine.profile:
         draft.no_effect("--for gives the backend", "backend")
@@ -113,3 +114,11 @@ def _notes(draft: Draft) -> tuple[str, ...]:
         names = ", ".join(origin.removesuffix(shared) for origin in origins)
         idle.append(f"{names}{shared} {'has' if len(origins) == 1 else 'have'} no effect: {reason}.")
     return (*won, *draft.notes, *idle)
+
+
+def _simulation(capabilities: Capabilities) -> str:
+    if not capabilities.simulated:
+        return ""
+    return "; a simulation on the CPU" + (
+        f", under {capabilities.simulation}" if capabilities.simulation else ""
+    )

@@ -93,7 +93,7 @@ class Settings:
     max_coeff: float = _setting(10.0, "optimizer", "LAMB's largest trust ratio", least=0)
     clip: float = _setting(0.0, "optimizer", "largest gradient norm; 0 for no clipping", least=0)
 
-    backend: str | None = _setting(None, "hardware", "cuda, npu, cpu, sim-npu or a plug-in's name")
+    backend: str | None = _setting(None, "hardware", "cuda, npu, cpu, sim-cuda, sim-npu or a plug-in's name")
     precision: str = _setting(
         "auto", "hardware", "number format", choices=("auto", "fp32", "bf16", "fp16", "fp16-master")
     )

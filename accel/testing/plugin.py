@@ -13,12 +13,14 @@ import pytest
 from accel.backends import get_accelerator, selection
 from accel.backends.capabilities import Capabilities
 from accel.errors import AccelError, suggest
+from accel.simulators import startup
 
 if TYPE_CHECKING:
     from accel.backends.base import Accelerator
 
 _VARIABLE = "ACCEL_TEST_BACKENDS"
 _PROPERTY = "accel_backend"
+_USED = "accel_device_used"
 _OUTCOMES = ("passed", "failed", "skipped", "xfailed")
 _BACKENDS = pytest.StashKey[list[str]]()
 _LEFT_OUT = pytest.StashKey[list[str]]()
@@ -30,6 +32,20 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     meaning = "backends for the accelerator fixture, such as cpu,sim-npu; auto is the one accel would pick"
     parser.getgroup("accel").addoption("--accel-backends", metavar="NAMES", help=f"{meaning} ({_VARIABLE})")
     parser.addini("accel_backends", meaning, default="auto")
+
+
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A simulator loads with torch, so that conftest files, test modules and libraries find its device."""
+    startup.stay_quiet_at_exit()
+    named = _named(getattr(early_config.known_args_namespace, "accel_backends", None))
+    names = _listed(early_config, named)
+    simulators = [name for name in names if name in selection.SIMULATORS]
+    gives_way = named is None and "auto" in names and selection.has_device_files()
+    if simulators and not gives_way:
+        alone = set(names) == {simulators[0]}
+        if alone:
+            os.environ["ACCEL_BACKEND"] = simulators[0]
+        startup.load_with_torch(simulators[0], whole_process=alone)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -98,14 +114,18 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
     if _uses_our_fixture(item) and isinstance(backend, str):
         # Properties reach the controlling process under pytest-xdist, and JUnit reports.
         report.user_properties.append((_PROPERTY, backend))
+        if backend in selection.SIMULATORS and (startup.device_was_used() or "on_ranks" in item.fixturenames):  # type: ignore[attr-defined]
+            report.user_properties.append((_USED, True))
 
 
 class _ResultTable:
     def __init__(self) -> None:
         self.outcomes: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        self.simulator_was_used = False
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         backend = dict(report.user_properties).get(_PROPERTY)
+        self.simulator_was_used |= _USED in dict(report.user_properties)
         if backend and (report.when == "call" or not report.passed):
             expected = report.skipped and hasattr(report, "wasxfail")
             self.outcomes[str(backend)][report.nodeid] = "xfailed" if expected else report.outcome
@@ -123,6 +143,12 @@ class _ResultTable:
             hardware = selection.why_unavailable(backend) or get_accelerator(backend).capabilities.hardware
             cells = "".join(f"{counts[name]:>9}" for name in _OUTCOMES)
             terminalreporter.line(f"{backend:{width}}{cells}  {hardware}", red=bool(counts["failed"]))
+        for backend in self.outcomes.keys() & selection.SIMULATORS.keys():
+            terminalreporter.line(f"{backend} ran under {get_accelerator(backend).capabilities.simulation}.")
+            if not self.simulator_was_used:
+                terminalreporter.line(
+                    f"No operator ran on the device of {backend} in pytest's process.", red=True
+                )
         for backend in terminalreporter.config.stash.get(_LEFT_OUT, []):
             terminalreporter.line(f"{backend} cannot share a process with a real device: run it by name.")
 
@@ -132,16 +158,21 @@ def _uses_our_fixture(item: pytest.Item) -> bool:
 
 
 def _named_for_this_run(config: pytest.Config) -> str | None:
-    option = config.getoption("accel_backends")
+    return _named(config.getoption("accel_backends"))
+
+
+def _listed(config: pytest.Config, named: str | None) -> list[str]:
+    return (config.getini("accel_backends") if named is None else named).lower().replace(",", " ").split()
+
+
+def _named(option: str | None) -> str | None:
     return option if option is not None else os.environ.get(_VARIABLE, "").strip() or None
 
 
 def _backends(config: pytest.Config) -> list[str]:
     if _BACKENDS not in config.stash:
         named = _named_for_this_run(config)
-        names = (
-            (config.getini("accel_backends") if named is None else named).lower().replace(",", " ").split()
-        )
+        names = _listed(config, named)
         if not names:
             raise pytest.UsageError("The list of accel backends is empty. Name some: cpu,sim-npu.")
         try:

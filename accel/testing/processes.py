@@ -14,14 +14,16 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
 
+from accel.backends.selection import selected_simulator
 from accel.errors import AccelError, SettingsError
+from accel.simulators import startup
 from accel.testing.worker import Job, by_reference, load, serve
 
 Result = TypeVar("Result")
 
 # Imported once, in the process that ranks are forked from. accel comes first to keep vendors from
 # auto-loading, and building any torch optimizer would load the compiler in every rank.
-_PRELOADED = ["accel", "torch", "torch._dynamo", "torch.distributed.fsdp"]
+_PRELOADED = ["accel.testing.fork_server", "torch", "torch._dynamo", "torch.distributed.fsdp"]
 _LAST_WORDS_SECONDS = 0.3
 
 
@@ -52,7 +54,7 @@ def run_ranks(
             f"run_ranks cannot send this call to another process ({error}). Define the function, and any "
             "class among its arguments, at the top level of a file."
         ) from error
-    context = _context()
+    context = _context(backend)
     with tempfile.TemporaryDirectory(prefix="accel-ranks-") as scratch:
         folder = Path(scratch)
         job = Job(call, files, _environment(world_size, backend), join, folder)
@@ -71,8 +73,11 @@ def run_ranks(
         return [load(job.file(rank, "result").read_bytes()) for rank in range(world_size)]
 
 
-def _context() -> Any:
-    if "forkserver" not in multiprocessing.get_all_start_methods():
+def _context(backend: str) -> Any:
+    # The server has the installed torch, and a simulator may need the build in accel's cache.
+    simulator = selected_simulator(backend)
+    other_torch = simulator is not None and startup.driver(simulator).fetched_torch() is not None
+    if other_torch or "forkserver" not in multiprocessing.get_all_start_methods():
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)

@@ -18,6 +18,8 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from accel.backends import get_accelerator
+from accel.backends.selection import selected_simulator
+from accel.simulators import startup
 
 _STACK_SIGNAL = getattr(signal, "SIGUSR2", None)
 
@@ -101,6 +103,8 @@ def serve(job: Job, rank: int) -> None:
 
 
 def _run(job: Job, rank: int) -> object:
+    startup.stay_quiet_at_exit()
+    startup.load_with_torch(selected_simulator())
     import torch
     import torch.distributed as dist
 

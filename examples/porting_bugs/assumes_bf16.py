@@ -9,6 +9,5 @@ from torch import nn
 import accel
 
 hw = accel.get_accelerator()
-model = nn.Linear(4, 2).to(hw.device)
-with torch.autocast(hw.device.type, dtype=torch.bfloat16):
-    model(torch.ones(1, 4, device=hw.device))  # breaks: bf16
+model = nn.Linear(4, 2).to(hw.device, torch.bfloat16)  # breaks: bf16
+model(torch.ones(1, 4, device=hw.device, dtype=torch.bfloat16))

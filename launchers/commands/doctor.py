@@ -50,6 +50,7 @@ def _facts(backend: str | None) -> dict[str, Any]:
         "reason": reason,
         "hardware": capabilities.hardware,
         "simulated": capabilities.simulated,
+        "simulation": capabilities.simulation,
         "devices": machine.device_count,
         "memory": machine.device_memory,
         "dtypes": sorted(capabilities.dtypes),
@@ -80,6 +81,7 @@ def _as_text(facts: dict[str, Any]) -> str:
     simulation = ", a simulation on the CPU" if facts["simulated"] else ""
     rows = [
         ("backend", f"{facts['backend']}{simulation} ({facts['reason']})"),
+        *([("simulation", f"under {facts['simulation']}")] if facts["simulation"] else []),
         ("hardware", f"{facts['devices']} × {facts['hardware']}, {format_bytes(facts['memory'])}"),
         ("dtypes", f"{', '.join(facts['dtypes'])} ({native})"),
         ("masks", facts["mask_format"]),
@@ -90,7 +92,7 @@ def _as_text(facts: dict[str, Any]) -> str:
     ]
     for name, backend in facts["backends"].items():
         rows.append((name, "available" if backend["available"] else f"not available: {backend['problem']}"))
-    for name in sorted(SIMULATORS - facts["backends"].keys()):
+    for name in sorted(SIMULATORS.keys() - facts["backends"].keys()):
         rows.append((name, f"a simulation, used only on request: ACCEL_BACKEND={name}"))
     for name, library in facts["libraries"].items():
         rows.append((name, library["problem"] or library["version"] or "installed"))

@@ -12,6 +12,7 @@ from accel.launchers.processes.rank import ATTEMPT_VARIABLE
 from accel.launchers.processes.start import start
 from accel.launchers.training.folder import RunFolder
 from accel.launchers.training.stored import resolve_run
+from accel.simulators import startup
 
 
 def run(args: argparse.Namespace) -> int:
@@ -42,6 +43,8 @@ def run(args: argparse.Namespace) -> int:
                 RunFolder(settings.out).refuse_if_taken(settings.resume)
             return start(job, args.dry_run)
 
+    # A config file or a resumed run may have named the backend.
+    startup.load_for_command(settings.backend)
     from accel.launchers.training.session import run_training  # Loads torch.
 
     run_training(request, new_folder)

@@ -12,8 +12,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import accel
-from accel.errors import AccelError
+from accel.backends.selection import selected_simulator
+from accel.errors import AccelError, BackendError
 from accel.launchers.terminal import error_line
+from accel.simulators import startup
 
 # How many times the job has been started again. Set only in ranks of accel's own launcher.
 ATTEMPT_VARIABLE = "ACCEL_ATTEMPT"
@@ -51,6 +53,8 @@ def main() -> None:
     sys.path[:] = [entry for entry in sys.path if entry]
     rank = os.environ["RANK"]
     try:
+        if program[:2] != ["-m", "accel"] and (simulator := selected_simulator()):
+            _load_simulator(simulator)
         with _redirected() if mode == "redirect" else nullcontext():
             _run(program)
         return
@@ -70,6 +74,7 @@ def main() -> None:
         else:
             code = 2 if isinstance(error, AccelError) else 1
             failure = Failure(failed_at, code, f"{_users_traceback(error)}accel: rank {rank} failed first.")
+    startup.stay_quiet_at_exit()
     try:
         partial = Path(errors, f"{rank}.partial")
         partial.write_text(failure.to_json())
@@ -77,6 +82,15 @@ def main() -> None:
     except OSError:
         print(failure.message, file=sys.stderr)
     sys.exit(failure.code)
+
+
+def _load_simulator(name: str) -> None:
+    """Before the script's first line. If that fails, the script must not go on to train on the host."""
+    try:
+        startup.load(name, whole_process=True)
+    except BackendError:
+        accel.get_accelerator(name)  # Raises the same cause, with the usual advice.
+    startup.load_in_child_processes()
 
 
 @contextmanager

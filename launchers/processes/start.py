@@ -8,6 +8,7 @@ from accel.errors import SettingsError
 from accel.launchers.processes.hosts import node_command, obey_standard_input, run_hosts
 from accel.launchers.processes.job import Job, threads_per_rank
 from accel.launchers.terminal import printable
+from accel.simulators import startup
 
 
 def start(job: Job, dry_run: bool = False, attached: bool = False) -> int:
@@ -21,6 +22,8 @@ def start(job: Job, dry_run: bool = False, attached: bool = False) -> int:
         return run_hosts(job)
     if attached:
         obey_standard_input()
+    # This process only starts the ranks, which load a simulator for themselves.
+    startup.cancel()
     from accel.launchers.processes.agent import run_node  # Loads torch.
 
     before = dict(os.environ)

@@ -53,7 +53,8 @@ class Monitor:
             row["loss_scale"] = last.loss_scale
         if last.skipped:
             row["skipped"] = True
-        self._unread.append((row, loss, last.grad_norm, tokens))
+        # With the optimizer offloaded, the norm is on the host.
+        self._unread.append((row, loss, last.grad_norm.to(loss.device), tokens))
 
     def wants_to_read(self) -> bool:
         return time.perf_counter() - self._read_at >= _SECONDS_BETWEEN_READS

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from accel import ops
-from accel.backends.cpu import CpuAccelerator, build, library
+from accel.backends import build
+from accel.backends.cpu import CpuAccelerator, library
 from accel.ops import reference
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from accel.backends.cpu.processor import native_halves
+from accel.backends.processor import native_halves
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ from accel.backends.capabilities import Capabilities
 from accel.backends.cpu import block, library, pointwise, products, updates
 from accel.backends.cpu.attention import short_attention
 from accel.backends.cpu.heap import keep_freed_memory
-from accel.backends.cpu.processor import describe_processor, native_halves
 from accel.backends.host import host_memory
+from accel.backends.processor import describe_processor, native_halves
 from accel.masks import Mask
 
 _KERNELS: tuple[Callable[..., Any], ...] = (

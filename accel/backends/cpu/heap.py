@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from accel.backends.cpu.build import BuildError, Target, load_library
+from accel.backends.build import BuildError, Target, load_library
 from accel.backends.cpu.library import switched_off
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4

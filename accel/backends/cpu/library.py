@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel.backends.cpu.build import BuildError, Target, cached_path, compiler, load_library
-from accel.backends.cpu.processor import describe_processor
+from accel.backends.build import BuildError, Target, cached_path, compiler, load_library
+from accel.backends.processor import describe_processor
 from accel.errors import BackendError
 
 SWITCH = "ACCEL_CPU_KERNELS"

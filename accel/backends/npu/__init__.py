@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from accel.backends.autoload import SIMULATED_ORIGIN
@@ -21,6 +22,7 @@ from accel.errors import BackendError
 from accel.masks import Mask
 
 _DRIVER = Path("/dev/davinci_manager")
+_NO_FUSED_ADAM = "torch_npu has a kernel only for torch's fused AdamW, and would run Adam on the host"
 
 
 def _import_vendor() -> Any:
@@ -72,8 +74,9 @@ class NpuAccelerator(Accelerator):
             visible_devices_variable="ASCEND_RT_VISIBLE_DEVICES",
             overflow="inf" if self._npu.utils.is_support_inf_nan() else "saturate",
             fused_kernels=frozenset(KERNELS if second else {"rms_norm"}),
-            # torch_npu runs torch's fused Adam on second-generation cards, with no second copy of gradients.
+            # torch_npu runs torch's fused AdamW on second-generation cards, with no second copy of gradients.
             optimizer_kernels=("torch-fused", "npu-fused") if second else ("npu-fused",),
+            unsupported_optimizers={"torch-fused adam": _NO_FUSED_ADAM},
             pinned_memory=True,
         )
 
@@ -143,6 +146,9 @@ class NpuAccelerator(Accelerator):
         return FlatAdam(self._vendor, groups, **options)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, dropout: float) -> Tensor:
+        if (wider := v.shape[3] - k.shape[3]) > 0:
+            # The kernel takes no values wider than its keys, and torch_npu's own attention would send them there.
+            q, k = (F.pad(part, (0, wider)) for part in (q, k))
         if self._second_generation and self._fused_attention.takes(q, k, v, mask, dropout):
             return self._fused_attention(q, k, v, mask, scale, dropout)
         return super()._attend(q, k, v, mask, scale, dropout)

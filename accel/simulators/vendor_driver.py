@@ -1,0 +1,212 @@
+"""What the drivers over a vendor's own library share: its allocator and generators, and its kernels as judge."""
+
+import hashlib
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch.utils._pytree import tree_map_only
+
+from accel.simulators import batch_norm, compiling, recurrent, rules
+from accel.simulators.card import CARD, refuse_numpy
+from accel.simulators.operators import (
+    HOST,
+    NO_NESTING,
+    Arguments,
+    Crossing,
+    Driver,
+    Operator,
+    base_name,
+    copy_kernel,
+    copy_lazy_bits,
+    is_view,
+    kernel,
+    registered,
+)
+from accel.simulators.stub import Stub
+
+# These launch nothing, so the vendor's own code serves, and with it the caching allocator.
+_NO_KERNEL = frozenset(
+    [
+        "empty",
+        "empty_strided",
+        "empty_like",
+        "resize_",
+        "resize_as_",
+        "set_",
+        "is_set_to",
+        "record_stream",
+        "is_pinned",
+        "_pin_memory",
+        "_local_scalar_dense",
+        "_to_copy",
+        "_lazy_clone",
+        "_fused_sdp_choice",
+    ]
+)
+# Philox offsets move in fours.
+_DRAW = 4
+_LARGE = 2**26
+_wrap_memory = torch._C._construct_storage_from_data_pointer
+
+
+def mixed_seed(seed: int, offset: int) -> int:
+    return int.from_bytes(hashlib.blake2b(repr((seed, offset)).encode(), digest_size=7).digest(), "little")
+
+
+class _Copying(Crossing):
+    """The vendor's allocator owns device memory, so each result is copied into a tensor that it made."""
+
+    device: torch.device | None = None
+
+    def host_view(self, tensor: Tensor) -> Tensor:
+        self.aim_at(tensor.device)
+        CARD.check_dtype(tensor.dtype)
+        return _view(tensor)
+
+    def aim_at(self, device: torch.device) -> None:
+        if device.index is None:
+            device = torch.device(device.type, getattr(torch, device.type).current_device())
+        if device != self.device:
+            CARD.check_index(device.index)
+            if self.device is not None:
+                raise rules.broken(
+                    "other-device",
+                    f"Expected all tensors to be on the same device, but found {self.device} and {device}.",
+                )
+            self.device = device
+
+    def upload(self, result: Tensor) -> Tensor:
+        try:
+            tensor = torch.empty_like(result, device=self.device)
+        except torch.OutOfMemoryError as error:
+            raise _out_of_memory(error) from None
+        _view(tensor).copy_(result)
+        return tensor
+
+    def output(self, view: Tensor) -> Tensor:
+        fresh = torch.empty(0, dtype=view.dtype, device=HOST)
+        self.pairs[id(fresh)] = (fresh, self.pairs[id(view)][1])
+        return fresh
+
+    def follow(self, view: Tensor) -> None:
+        tensor = self.pairs[id(view)][1]
+        if view.shape != tensor.shape or view.data_ptr() != tensor.data_ptr():
+            # The view's memory may be the tensor's, which a resize can free.
+            values = view.clone()
+            _view(tensor.resize_(values.shape)).copy_(values)
+
+
+def _view(tensor: Tensor) -> Tensor:
+    storage = tensor.untyped_storage()
+    memory = _wrap_memory(storage.data_ptr(), HOST, storage.nbytes())
+    view = torch.empty(0, dtype=tensor.dtype, device=HOST)
+    return copy_lazy_bits(tensor, view.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride()))
+
+
+def _out_of_memory(error: torch.OutOfMemoryError) -> Exception:
+    return rules.broken("out-of-memory", f"{error} ACCEL_SIM_MEMORY sets the size.", rules.DeviceMemoryError)
+
+
+class VendorDriver(Driver):
+    def __init__(self, key: str, stub: Stub) -> None:
+        """`key` is the device's dispatch key."""
+        self._key, self._stub = key, stub
+        self._keys = DispatchKeySet(getattr(DispatchKey, key))
+        self._module = getattr(torch, CARD.device_type)
+        self._vendors_kernels: dict[str, Any] = {}
+        self._verdicts: dict[tuple[Any, ...], bool] = {}
+        # A library's kernels last only as long as it does.
+        self._libraries: dict[str, torch.library.Library] = {}
+
+    def register(
+        self, forms: Mapping[str, Callable[..., Any]], kept: Iterable[str] = (), more: Iterable[str] = ()
+    ) -> None:
+        """Replace the vendor's kernels by the host's. An operator that it has no kernel for stays so.
+
+        `forms` compute operators that the host lacks. Those in `kept` only call other operators, and those in
+        `more` launch kernels although they are registered for every device.
+        """
+        forms = {**batch_norm.KERNELS, **forms}
+        left_alone = _NO_KERNEL | set(kept)
+        for qualified in registered(self._key) | set(more):
+            ours = qualified.startswith("aten::") or qualified in forms
+            if ours and base_name(qualified) not in left_alone and not is_view(qualified):
+                self._vendors_kernels[qualified] = torch.library.get_kernel(qualified, self._key)
+                self.replace(qualified, kernel(qualified, self, forms.get(qualified)))
+        self.replace("aten::copy_", copy_kernel(self))
+        for qualified, cell in recurrent.CELLS.items():
+            self.replace(qualified, cell, self._key, f"Autograd{self._key}")
+        self.replace(*NO_NESTING)
+        refuse_numpy()
+        compiling.run_graphs_eagerly()
+
+    def replace(self, qualified: str, function: Callable[..., Any], *keys: str, **options: Any) -> None:
+        """Under these dispatch keys, or else the device's own."""
+        namespace, _, name = qualified.partition("::")
+        if namespace not in self._libraries:
+            self._libraries[namespace] = torch.library.Library(namespace, "IMPL")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch warns that a kernel is replaced.
+            for key in keys or [self._key]:
+                self._libraries[namespace].impl(name, function, key, allow_override=True, **options)
+
+    def crossing(self) -> Crossing:
+        return _Copying()
+
+    def refused_host_argument(
+        self, operator: Operator, on_host: Mapping[str, list[Tensor]], args: Any, kwargs: Arguments
+    ) -> str | None:
+        """The vendor's kernel checks its arguments before it launches, so it can be asked."""
+        dims = ((name, *(tensor.dim() for tensor in tensors)) for name, tensors in on_host.items())
+        case = (operator.overload, *dims)
+        if case not in self._verdicts:
+            error = self._objection(operator, args, kwargs)
+            said = str(error or "").lower()
+            refused = any(word in said for word in ("device", "cpu", CARD.device_type))
+            if error is not None and not refused:
+                return None  # Another mistake, which the host's kernel will report.
+            self._verdicts[case] = refused
+        if not self._verdicts[case]:
+            return None
+        return max(on_host, key=lambda name: max(tensor.dim() for tensor in on_host[name]))
+
+    def explain_missing_dtype(
+        self, operator: Operator, error: Exception, args: Any, kwargs: Any
+    ) -> Exception:
+        objection = self._objection(operator, args, kwargs)
+        return objection or rules.not_simulated(f"{operator.label} with these dtypes ({error})")
+
+    def _objection(self, operator: Operator, args: Any, kwargs: Arguments) -> Exception | None:
+        """What the vendor's own kernel raises before it gets as far as a launch. It works on copies."""
+
+        def spare(name: str, value: Any) -> Any:
+            return tree_map_only(Tensor, Tensor.clone, value) if name in operator.written else value
+
+        args = [spare(name, value) for name, value in zip(operator.positional, args, strict=False)]
+        kwargs = {name: spare(name, value) for name, value in kwargs.items()}
+        launches = self._stub.launches
+        try:
+            self._vendors_kernels[operator.overload.name()].call_boxed(self._keys, *args, **kwargs)
+        except Exception as error:
+            return error if self._stub.launches == launches else None
+        return None
+
+    def next_seed(self, generator: torch.Generator | None, operator: str) -> int:
+        if generator is None:
+            generator = self._module.default_generators[self._module.current_device()]
+        elif generator.device.type != CARD.device_type:
+            raise rules.host_generator(operator)
+        offset = generator.get_offset()
+        generator.set_offset(offset + _DRAW)
+        return mixed_seed(generator.initial_seed(), offset)
+
+    def check_room(self, size: int) -> None:
+        try:
+            if size > _LARGE:
+                torch.empty(size, dtype=torch.uint8, device=CARD.device_type)
+        except torch.OutOfMemoryError as error:
+            raise _out_of_memory(error) from None
