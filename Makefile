@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= 2.13.0
+VENV_CUDA ?= .venv-cuda
+TORCH_CUDA ?= 2.14.1
 DEMO ?= runs/demo
 
 # DeepSpeed looks for ninja on the PATH.
@@ -9,7 +11,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 PIP := $(VENV)/bin/python -m pip install --disable-pip-version-check
 CPU_INDEX := --extra-index-url https://download.pytorch.org/whl/cpu
 
-.PHONY: demo test lint install
+.PHONY: demo test test-vendors test-sim-cuda test-sim-npu lint install
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.installed $(DEMO).txt
@@ -20,6 +22,22 @@ demo: $(VENV)/.installed $(DEMO).txt
 
 test: $(VENV)/.installed-dev
 	$(VENV)/bin/python -m pytest $(PYTEST_ARGS)
+
+# The matrices over NVIDIA's and Huawei's own software, side by side. It needs Linux, g++ and 7 GB of disk.
+test-vendors: $(VENV)/.installed-dev $(VENV_CUDA)/.installed-dev
+	OMP_NUM_THREADS=1 $(MAKE) --jobs 2 --keep-going --output-sync test-sim-cuda test-sim-npu
+
+test-sim-cuda: $(VENV_CUDA)/.installed-dev
+	$(call test_on,sim-cuda,$(VENV_CUDA))
+
+test-sim-npu: $(VENV)/.installed-dev
+	$(call test_on,sim-npu,$(VENV))
+
+# A simulator, and the environment to run it in. Without the variable, sim-npu cannot fall back to its stand-in.
+define test_on
+$(2)/bin/accel setup $(1)
+env -u ACCEL_SIM_STAND_IN $(2)/bin/python -m pytest --accel-backends $(1) -k '$(1) or simulators' $(PYTEST_ARGS)
+endef
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .
@@ -57,3 +75,8 @@ $(VENV)/.installed: setup.py | $(VENV)/.torch
 $(VENV)/.installed-dev: setup.py | $(VENV)/.torch
 	$(PIP) -q -e '.[dev]'
 	touch $@ $(VENV)/.installed
+
+$(VENV_CUDA)/.installed-dev: setup.py
+	$(PYTHON) -m venv $(VENV_CUDA)
+	$(VENV_CUDA)/bin/python -m pip install --disable-pip-version-check -q torch==$(TORCH_CUDA) -e '.[dev]'
+	touch $@

@@ -20,6 +20,9 @@ def named_backends(config):
 
 
 def pytest_configure(config):
+    # Only the stand-in steps aside for the tests of other backends. The real torch_npu runs where it is named.
+    if not named_backends(config):
+        os.environ["ACCEL_SIM_STAND_IN"] = "1"
     # Dozens of launches use DeepSpeed, which takes seconds to import. It picks its device type at import.
     if not (has_device_files() or SIMULATORS.keys() & named_backends(config)):
         processes._PRELOADED.append("deepspeed")

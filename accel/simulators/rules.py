@@ -11,8 +11,9 @@ from types import FrameType
 import torch
 
 from accel.errors import AccelError
+from accel.simulators.packages import cache_folder
 
-_PLUMBING = (str(Path(__file__).parent), str(Path(torch.__file__).parent) + "/", "<frozen")
+_PLUMBING = (f"{Path(__file__).parent}/", f"{Path(torch.__file__).parent}/", f"{cache_folder()}/", "<frozen")
 _LIBRARIES = (
     str(Path(__file__).parents[1]) + "/",
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")),

@@ -32,10 +32,17 @@ class Stub:
         name, size = profile.device_name.encode(), ctypes.c_size_t(profile.memory)
         self.library.accel_configure(name, device_count(), size, profile.generation)
 
-    @property
-    def launches(self) -> int:
-        """How often something has tried to run code on the card itself."""
-        return self.library.accel_launches()
+    def objection(self, vendors_kernel: Callable[[], object]) -> Exception | None:
+        """What a vendor's kernel raises before it gets as far as a launch, which never computes anything."""
+        launches = self.library.accel_launches()
+        self.library.accel_only_check(True)
+        try:
+            vendors_kernel()
+        except Exception as error:
+            return error if self.library.accel_launches() == launches else None
+        finally:
+            self.library.accel_only_check(False)
+        return None
 
     def connect(self, collectives: Any) -> None:
         """Have the stub's collective functions call the methods of `collectives`."""

@@ -181,19 +181,15 @@ class VendorDriver(Driver):
         return objection or rules.not_simulated(f"{operator.label} with these dtypes ({error})")
 
     def _objection(self, operator: Operator, args: Any, kwargs: Arguments) -> Exception | None:
-        """What the vendor's own kernel raises before it gets as far as a launch. It works on copies."""
+        """The vendor's own error for these arguments, if it has one. It gets copies of those that it writes."""
 
         def spare(name: str, value: Any) -> Any:
             return tree_map_only(Tensor, Tensor.clone, value) if name in operator.written else value
 
         args = [spare(name, value) for name, value in zip(operator.positional, args, strict=False)]
         kwargs = {name: spare(name, value) for name, value in kwargs.items()}
-        launches = self._stub.launches
-        try:
-            self._vendors_kernels[operator.overload.name()].call_boxed(self._keys, *args, **kwargs)
-        except Exception as error:
-            return error if self._stub.launches == launches else None
-        return None
+        vendors = self._vendors_kernels[operator.overload.name()]
+        return self._stub.objection(lambda: vendors.call_boxed(self._keys, *args, **kwargs))
 
     def next_seed(self, generator: torch.Generator | None, operator: str) -> int:
         if generator is None:

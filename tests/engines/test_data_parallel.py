@@ -98,7 +98,7 @@ def own_loop(engine_name, style):
     for step in range(3):
         rows = engine.shard(full_batch(step))
         for row in range(4):
-            part = {name: column[row : row + 1] for name, column in rows.items()}
+            part = {name: column[row : row + 1].to(engine.hw.device) for name, column in rows.items()}
             engine.backward(token_loss(model, part), count=count_tokens(part) if style == "counted" else None)
             if style == "each" or row == 3:
                 engine.step()

@@ -22,8 +22,13 @@ def simulator(pytestconfig):
 @pytest.fixture
 def hw(simulator, monkeypatch):
     """That simulator's default card."""
-    monkeypatch.setenv("ACCEL_BACKEND", simulator)
-    return accel.get_accelerator()
+    if simulator == "sim-npu":
+        # It also takes the stand-in away afterwards, so that no library finds it in a later test.
+        with simulate() as accelerator:
+            yield accelerator
+    else:
+        monkeypatch.setenv("ACCEL_BACKEND", simulator)
+        yield accel.get_accelerator()
 
 
 @pytest.fixture

@@ -217,3 +217,15 @@ def test_conformance_catches_a_divisor_left_to_the_cards_adam(hw, monkeypatch):
     monkeypatch.setattr(hw, "capabilities", replace(hw.capabilities, fused_grad_scale=True))
     outcome = run_check(next(check for check in CHECKS if "Adam kernels" in check.name), hw)
     assert outcome.status == "failed" and "torch-fused with clipping" in outcome.detail
+
+
+def test_the_scaler_unscales_for_torchs_fused_adamw(hw):
+    weights = []
+    for device, scaler in (
+        (hw.device, hw.grad_scaler(init_scale=64.0)),
+        ("cpu", torch.GradScaler(enabled=False)),
+    ):
+        weights.append(nn.Parameter(torch.ones(2, device=device)))
+        scaler.scale(weights[-1].square().sum()).backward()
+        scaler.step(torch.optim.AdamW(weights[-1:], lr=0.1, eps=1.0, fused=True))
+    torch.testing.assert_close(*weights, check_device=False)

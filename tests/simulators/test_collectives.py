@@ -1,4 +1,5 @@
 import copy
+import os
 
 import pytest
 import torch
@@ -35,20 +36,23 @@ def every_collective(device):
     dist.all_to_all_single(results.setdefault("all_to_all", blank()), mine())
     dist.gather(mine(), results.setdefault("gather", [blank(), blank()] if rank == 0 else None), 0)
     dist.scatter(results.setdefault("scatter", blank()), [mine(), -mine()] if rank == 0 else None, 0)
-    sending = dist.isend(mine(), 1 - rank)
-    dist.recv(results.setdefault("recv", blank()), 1 - rank)
-    sending.wait()
+    uneven = [[1, 1], [0, 2]][rank], [[1, 0], [1, 2]][rank]
+    dist.all_to_all_single(results.setdefault("uneven", blank(sum(uneven[1]))), mine(), uneven[1], uneven[0])
+    swaps = [(dist.irecv, results.setdefault("recv", blank())), (dist.isend, mine())]
+    for work in dist.batch_isend_irecv([dist.P2POp(*swap, 1 - rank) for swap in swaps]):
+        work.wait()
     dist.barrier()
     return results
 
 
 def compare_collectives():
-    torch.testing.assert_close(every_collective("npu"), every_collective("cpu"), check_device=False)
-    return every_collective("npu")["sum"].tolist()
+    results = every_collective(accel.get_accelerator().device)
+    torch.testing.assert_close(results, every_collective("cpu"), check_device=False)
+    return results["sum"].tolist()
 
 
-def test_collectives_equal_the_hosts():
-    assert run_ranks(compare_collectives, 2, backend="sim-npu") == [[12, 14]] * 2
+def test_collectives_equal_the_hosts(hw):
+    assert run_ranks(compare_collectives, 2, backend=hw.name) == [[12, 14]] * 2
 
 
 def device_only_group():
@@ -67,7 +71,7 @@ def device_only_group():
     return names
 
 
-def test_hccl_takes_only_what_the_card_does():
+def test_hccl_takes_only_what_the_card_does(stand_in):
     assert run_ranks(device_only_group, 2, backend="sim-npu") == [["rank 0", "rank 1"]] * 2
 
 
@@ -93,13 +97,19 @@ def compressed(model):
 
 
 def data_parallel():
-    options = ({}, {"device_ids": [0]}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True})
-    exact = [gradients_under(lambda m, o=o: DistributedDataParallel(m, **o), "npu") for o in options]
-    return max(exact), gradients_under(compressed, "npu")
+    device = accel.get_accelerator().device_type
+    options = (
+        {},
+        {"device_ids": [dist.get_rank()]},
+        {"gradient_as_bucket_view": True},
+        {"find_unused_parameters": True},
+    )
+    exact = [gradients_under(lambda m, o=o: DistributedDataParallel(m, **o), device) for o in options]
+    return max(exact), gradients_under(compressed, device)
 
 
-def test_ddp_gives_the_whole_batchs_gradient():
-    for exact, rounded in run_ranks(data_parallel, 2, backend="sim-npu"):
+def test_ddp_gives_the_whole_batchs_gradient(hw):
+    for exact, rounded in run_ranks(data_parallel, 2, backend=hw.name):
         assert exact < 1e-6 and rounded < 1e-3
 
 
@@ -111,7 +121,7 @@ def host_engines_beside_the_simulator():
     return max(gradients_under(wrap, "cpu") for wrap in wrappers)
 
 
-def test_a_loaded_simulator_leaves_host_engines_alone():
+def test_a_loaded_simulator_leaves_host_engines_alone(stand_in):
     assert max(run_ranks(host_engines_beside_the_simulator, 2, backend="cpu")) < 1e-6
 
 
@@ -125,16 +135,58 @@ def overflow_on_one_rank():
     return weight.item(), scaler.get_scale()
 
 
-def test_ranks_share_the_overflow_flag():
+def test_ranks_share_the_overflow_flag(npu):
     with simulate(profile="910a"):
         assert run_ranks(overflow_on_one_rank, 2, backend="sim-npu") == [(1, 512)] * 2
 
 
 def sharded():
-    return gradients_under(fully_shard, "npu")
+    return gradients_under(fully_shard, accel.get_accelerator().device_type)
 
 
 def test_fsdp_gives_the_whole_batchs_gradient(hw):
     if reason := hw.capabilities.unsupported_engines.get("fsdp"):
         pytest.skip(reason)
-    assert max(run_ranks(sharded, 2, backend="sim-npu")) < 1e-6
+    assert max(run_ranks(sharded, 2, backend=hw.name)) < 1e-6
+
+
+def synchronised_batch_norm():
+    device, rows = (
+        accel.get_accelerator().device,
+        torch.randn(5, 3, 4, generator=torch.Generator().manual_seed(0)),
+    )
+    own = slice(0, 2) if dist.get_rank() == 0 else slice(2, 5)
+    results = []
+    for norm, x in (
+        (nn.BatchNorm1d(3), rows.clone()),
+        (nn.SyncBatchNorm(3).to(device), rows[own].to(device)),
+    ):
+        out = norm(x.requires_grad_())
+        out.sin().sum().backward()
+        if isinstance(norm, nn.SyncBatchNorm):
+            dist.all_reduce(norm.weight.grad)
+        part = slice(None) if len(x) < len(rows) else own
+        results.append([out[part], x.grad[part], norm.weight.grad, norm.running_mean, norm.running_var])
+    torch.testing.assert_close(*results, check_device=False)
+    return len(x)
+
+
+def test_batch_norm_over_ranks_gives_the_whole_batchs_numbers(hw):
+    assert run_ranks(synchronised_batch_norm, 2, backend=hw.name) == [2, 3]
+
+
+def connected_early():
+    hw = accel.get_accelerator()
+    hw.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group(hw.communication_backend_name(), device_id=hw.device)
+    pair = dist.new_group([0, 2])
+    total = torch.tensor([1.0 + dist.get_rank()], device=hw.device)
+    if dist.get_rank() != 1:
+        dist.all_reduce(total, dist.ReduceOp.AVG, pair)
+    dist.barrier()
+    return dist.get_backend(), total.item()
+
+
+def test_the_vendors_process_group_makes_subgroups(real):
+    name = real.communication_backend_name()
+    assert run_ranks(connected_early, 3, backend=real.name, join=False) == [(name, 2)] * 3

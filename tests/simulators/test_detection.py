@@ -65,7 +65,7 @@ with autocast():
 """
 
 
-def test_a_script_for_the_card_gets_the_stand_in_even_beside_a_broken_plug_in(broken_plug_in):
+def test_a_script_for_the_card_gets_the_stand_in_even_beside_a_broken_plug_in(stand_in, broken_plug_in):
     done = python(WRITTEN_FOR_THE_CARD, broken_plug_in, ACCEL_BACKEND="sim-npu", ACCEL_SIM_PROFILE="910A")
     assert (done.stdout, done.stderr) == ("torch.float16 Ascend910A npu\n", "")
 
@@ -80,7 +80,8 @@ def test_a_driver_without_a_usable_card_is_a_fault(monkeypatch, tmp_path, stand_
         assert failure.type is error
 
 
-def test_the_simulator_is_never_taken_for_a_card(monkeypatch):
+def test_the_simulator_is_never_taken_for_a_card(stand_in, monkeypatch):
+    monkeypatch.delenv("ACCEL_BACKEND")
     with simulate() as hw:
         import torch_npu
 
@@ -88,14 +89,14 @@ def test_the_simulator_is_never_taken_for_a_card(monkeypatch):
         assert hw.capabilities.simulated and "simulated" in repr(hw)
         with pytest.raises(BackendError, match="torch_npu is not installed"):
             npu.NpuAccelerator()
-    monkeypatch.delenv("ACCEL_BACKEND", raising=False)
     assert accel.get_accelerator().device_type != "npu"
     assert torch.get_device_module() is not torch.npu
     with pytest.raises(ImportError):
         import torch_npu
 
 
-def test_the_vendors_cuda_redirection_works_and_ends_with_the_simulation():
+def test_the_vendors_cuda_redirection_works_and_ends_with_the_simulation(stand_in, monkeypatch):
+    monkeypatch.delenv("ACCEL_BACKEND")
     with simulate() as hw:
         from torch_npu.contrib import transfer_to_npu  # noqa: F401
 
@@ -104,6 +105,14 @@ def test_the_vendors_cuda_redirection_works_and_ends_with_the_simulation():
         torch.ones(1).cuda()
 
 
-def test_libraries_do_not_find_the_stand_in(hw):
+def test_beside_other_backends_libraries_do_not_find_the_stand_in(stand_in):
     transformers = pytest.importorskip("transformers")
     assert not transformers.utils.is_torch_npu_available.__wrapped__()
+
+
+@pytest.mark.parametrize("first", ["deepspeed", "torch_npu"])
+@pytest.mark.usefixtures("npu")
+def test_deepspeed_finds_the_card_whatever_is_imported_first(first):
+    code = f"import accel, {first}, deepspeed; print(deepspeed.get_accelerator().device_name())"
+    done = python(code, ACCEL_BACKEND="sim-npu")
+    assert done.stdout.split()[-1:] == ["npu"], done.stderr

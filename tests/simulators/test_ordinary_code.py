@@ -250,10 +250,11 @@ def test_autocast_belongs_to_one_device(hw):
         ]
 
 
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("family", ["gpt2", "llama", "mixtral"])
 def test_transformers_models_train_and_generate(hw, family):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 20}
+    sizes |= {"num_key_value_heads": 1} if family == "mixtral" else {}
     config = transformers.AutoConfig.for_model(
         family, **sizes, intermediate_size=16, bos_token_id=0, eos_token_id=0
     )
@@ -268,3 +269,19 @@ def test_transformers_models_train_and_generate(hw, family):
         text = model.generate(ids, attention_mask=ids != 0, max_new_tokens=3, pad_token_id=0)
         results.append((loss, model.get_input_embeddings().weight.grad.clone(), text))
     torch.testing.assert_close(*results, check_device=False)
+
+
+def test_compile_traces_and_gives_the_eager_result(hw):
+    def function(x, weight):
+        hidden = (x @ weight).tanh()
+        torch._dynamo.graph_break()
+        return hidden.square().sum() * (2 if torch.compiler.is_compiling() else 1)
+
+    x, weight = (
+        torch.ones(2, 3, device=hw.device),
+        torch.full((3, 3), 0.1, device=hw.device, requires_grad=True),
+    )
+    compiled, eager = (
+        torch.autograd.grad(each(x, weight), weight)[0] for each in (torch.compile(function), function)
+    )
+    torch.testing.assert_close(compiled, 2 * eager)

@@ -73,3 +73,15 @@ def test_half_precision_follows_the_curve(npu, train, on_cpu, profile, precision
         lines, _ = train("--model", "gpt2", "--precision", precision)
     assert lines[-1]["val_loss"] == pytest.approx(on_cpu("gpt2").expected[-1], rel=0.02)
     assert curve(lines) != on_cpu("gpt2")
+
+
+def test_an_offloaded_optimizer_gives_the_cpus_curve(hw, train, on_cpu):
+    if reason := hw.capabilities.unsupported_engines.get("fsdp"):
+        pytest.skip(reason)
+    lines, plan = train("--model", "gpt2", "--engine", "fsdp", "--offload", "all")
+    assert curve(lines) == on_cpu("gpt2") and plan["offload"] == "all"
+
+
+def test_the_vendors_kernels_leave_split_tensors_alone(hw, train, on_cpu):
+    lines, _ = train("--model", "internlm", "--nproc", "2", "--tensor-parallel", "2")
+    assert curve(lines) == on_cpu("internlm")

@@ -37,7 +37,7 @@ def test_every_backend_conforms(accelerator):
     assert ("(a simulation)" in report.summary) == accelerator.capabilities.simulated
 
 
-@pytest.mark.accel_requires("simulated")
+@pytest.mark.accel_requires("simulated", collective_backend="hccl")
 def test_so_does_a_card_that_saturates_and_has_no_bf16(accelerator):
     with simulate(profile="910a") as hw:
         report = check_backend(hw)

@@ -17,6 +17,7 @@ from accel.backends.capabilities import Capabilities
 from accel.backends.npu.attention import FusedAttention
 from accel.backends.npu.kernels import KERNELS
 from accel.backends.npu.optimizer import FlatAdam
+from accel.backends.npu.scaler import scaler_class
 from accel.backends.selection import NoSuchHardware
 from accel.errors import BackendError
 from accel.masks import Mask
@@ -129,11 +130,7 @@ class NpuAccelerator(Accelerator):
         return {"torch_npu": self._vendor.__version__}
 
     def grad_scaler(self, **options: Any) -> torch.amp.GradScaler:
-        scaler = self._npu.amp.GradScaler(**options)
-        load = scaler.load_state_dict
-        # The vendor's state has a key that a state saved on another backend lacks.
-        scaler.load_state_dict = lambda state: load({"dynamic": True, **state} if state else state)
-        return scaler
+        return scaler_class(self._npu.amp.GradScaler)(**options)
 
     def kernel(self, name: str) -> Callable[..., Any] | None:
         return partial(KERNELS[name], self._vendor) if name in self.capabilities.fused_kernels else None

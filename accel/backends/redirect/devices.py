@@ -4,6 +4,7 @@ import re
 import sys
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -85,7 +86,7 @@ class _Translating(TorchFunctionMode):
             self.uses["pinned memory"] += 1
             kwargs = {**kwargs, "pin_memory": False}
         if func is torch.device:
-            if called_by_script(sys._getframe(1)):
+            if called_by_script(caller := sys._getframe(1)) and not _checks_device_type(caller):
                 return self._translate(_spelled_out(*args, **kwargs), "torch.device", otherwise=func)
         elif name == "_parse_to" and args:
             args = (self._translate(args[0], "Module.to"), *args[1:])
@@ -113,6 +114,12 @@ class _Translating(TorchFunctionMode):
         for mode in reversed(others):
             if mode is not self:
                 _push_mode(mode)
+
+
+def _checks_device_type(frame: FrameType) -> bool:
+    """Lightning refuses a device that is not called cuda, so its devices are translated only where it uses them."""
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    return package in ("lightning", "lightning_fabric", "pytorch_lightning")
 
 
 def redirect_tensors(patches: Patches, target: Target) -> None:

@@ -3,14 +3,12 @@
 
 #include <sys/mman.h>
 
-#include <atomic>
 #include <chrono>
 #include <cstdint>
-#include <cstdlib>
+#include <cstdio>
 #include <cstring>
 #include <map>
 #include <mutex>
-#include <string>
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 
@@ -21,7 +19,9 @@ inline int devices, generation;
 inline size_t capacity;
 // Why this thread's last call failed. The vendor's library puts it in its own error.
 inline thread_local char error[2048];
-inline std::atomic<long> launches;
+inline thread_local long launches;
+// Set while a vendor's kernel is called only to see whether it takes its arguments.
+inline thread_local bool only_checking;
 inline int (*call_python)(const char *operation, const int64_t *arguments, int count);
 
 struct Heap {
@@ -107,4 +107,5 @@ EXPORTED void accel_configure(const char *name, int devices, size_t capacity, in
 
 EXPORTED void accel_connect(decltype(card::call_python) call_python) { card::call_python = call_python; }
 EXPORTED void accel_set_error(const char *message) { strncpy(card::error, message, sizeof card::error - 1); }
+EXPORTED void accel_only_check(int only_checking) { card::only_checking = only_checking; }
 EXPORTED long accel_launches() { return card::launches; }

@@ -121,5 +121,8 @@ VENDOR_KERNELS: dict[str, Callable[..., Any]] = {
     "npu::npu_alloc_float_status": _float_status,
     "npu::npu_get_float_status": _float_status,
     "npu::npu_clear_float_status": _clear_float_status,
+    # The card's blocked layouts hold the same values, and here every tensor keeps the plain one.
+    "npu::npu_format_cast": lambda input, **layout: input,
+    "npu::_npu_format_cast": lambda input, **layout: input,
     "npu::_npu_dtype_cast": lambda input, dtype: input.to(dtype, copy=True),
 }

@@ -94,7 +94,10 @@ SUCCEED(aclopSetAttrBool) SUCCEED(aclopSetAttrDataType) SUCCEED(aclopSetAttrFloa
 SUCCEED(aclopSetAttrListBool) SUCCEED(aclopSetAttrListFloat) SUCCEED(aclopSetAttrListInt)
 SUCCEED(aclopSetAttrListListInt) SUCCEED(aclopSetAttrString)
 
-REFUSE(aclopCompileAndExecute) REFUSE(aclopCompileAndExecuteV2)
+// torch_npu's error for this one would leave without Python's lock, if its caller held that.
+int aclopCompileAndExecute() { return refuse("An operator that is compiled online") * !card::only_checking; }
+int aclopCompileAndExecuteV2() { return aclopCompileAndExecute(); }
+
 REFUSE(aclrtBinaryGetFunction) REFUSE(aclrtBinaryLoadFromData) REFUSE(aclrtGetFunctionAddr) REFUSE(aclrtProcessReport)
 REFUSE(aclrtDeviceEnablePeerAccess) REFUSE(aclrtDeviceGetBareTgid) REFUSE(aclrtFreePhysical) REFUSE(aclrtMallocPhysical)
 REFUSE(aclrtMapMem) REFUSE(aclrtUnmapMem) REFUSE(aclrtReleaseMemAddress) REFUSE(aclrtReserveMemAddress)

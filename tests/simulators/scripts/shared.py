@@ -33,4 +33,6 @@ def report(device, weight):
     """Each rank says where it trained, and the first layer's weight at the end."""
     name = Path(sys.argv[0]).stem
     result = {"device": str(device), "weight": weight.detach().float().cpu().tolist()}
-    (OUT / f"{name}-{os.environ.get('RANK', os.environ.get('LOCAL_RANK', 0))}.json").write_text(json.dumps(result))
+    (OUT / f"{name}-{os.environ.get('RANK', os.environ.get('LOCAL_RANK', 0))}.json").write_text(
+        json.dumps(result)
+    )

@@ -15,6 +15,8 @@ from accel.simulators.rules import broken, left_on_host
 
 # Waiting for these at once would deadlock two ranks that both send first.
 _POINT_TO_POINT = {"send", "recv_", "recv_any_source_"}
+# The card takes any shapes of the right sizes for these, where gloo wants parts that are stacked.
+_FLAT = {"_allgather_base_", "_reduce_scatter_base_"}
 
 
 def _create_backend(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
@@ -54,6 +56,8 @@ def _kernel(name: str) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         with on_host():
             host_args = [_down(arg, name.strip("_")) for arg in args]
+            if name in _FLAT:
+                host_args[:2] = [tensor.view(-1) for tensor in host_args[:2]]
             host_args[group_at] = _host_group(dist.ProcessGroup.unbox(args[group_at]))
             result = operator(*host_args, **kwargs)
         if name in _POINT_TO_POINT:

@@ -8,6 +8,7 @@ from torch import Tensor, UntypedStorage
 from torch._C import DispatchKey
 
 from accel.simulators import batch_norm, recurrent, rules
+from accel.simulators.card import CARD
 from accel.simulators.npu import kernels
 from accel.simulators.npu.stand_in import tensors
 from accel.simulators.npu.stand_in.state import STATE
@@ -75,6 +76,8 @@ _HOST_NUMBERS = frozenset(
         "_foreach_div",
     ]
 )
+# The first generation compiles these online, from tensors on the device alone.
+_ONLY_ON_THE_SECOND_GENERATION = {"pow", "where", "lerp"}
 _HOST_NUMBER_ARGUMENTS = {"value", "values", "weight", "lr"}
 # Files of torch that widen to float64 for their own purposes, and do as well with float32.
 _HARMLESS_WIDENING = ("_tensor_str.py", "grad_scaler.py", "_comparison.py")
@@ -142,6 +145,7 @@ class _StandInDriver(Driver):
                 continue
             numbers = all(tensor.is_cpu and not tensor.dim() for tensor in given)
             read = name in _HOST_NUMBERS or argument in _HOST_NUMBER_ARGUMENTS
+            read &= CARD.profile.generation > 1 or name not in _ONLY_ON_THE_SECOND_GENERATION
             if not (numbers and read) or argument in operator.written:
                 return argument
         return None

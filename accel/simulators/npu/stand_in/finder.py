@@ -20,7 +20,8 @@ class _Finder:
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name != "torch_npu" or not is_selected():
             return None
-        if not self.open_to_libraries and any(folder in _importing_file() for folder in _LIBRARY_FOLDERS):
+        importer = _importing_file()
+        if not self.open_to_libraries and any(folder in importer for folder in _LIBRARY_FOLDERS):
             return None
         return ModuleSpec(name, self, origin=SIMULATED_ORIGIN, is_package=True)  # type: ignore[arg-type]
 

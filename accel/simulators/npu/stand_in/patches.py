@@ -22,7 +22,6 @@ from accel.simulators.npu.stand_in.vendor import npu
 _HostGenerator = torch.Generator
 # What torch.accelerator would ask of an allocator or a stream.
 _ACCELERATOR_FUNCTIONS = (
-    "current_stream",
     "device_count",
     "empty_cache",
     "max_memory_allocated",

@@ -1,0 +1,51 @@
+"""A user's own tests on a simulator, through the plug-in."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+ASKS_BY_ITSELF = """
+import torch
+from transformers import utils
+
+found = "npu" if utils.is_torch_npu_available() else "cuda" if utils.is_torch_cuda_available() else None
+
+def test_on_the_device(accelerator):
+    assert (torch.ones(1, device=found) + 1).device == accelerator.device
+"""
+ON_EACH = """
+import torch
+
+def test_trains(accelerator):
+    layer = torch.nn.Linear(2, 2).to(accelerator.device)
+    layer(torch.ones(2, device=accelerator.device)).sum().backward()
+    assert layer.bias.grad.tolist() == [1, 1]
+"""
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(source, backends):
+        (tmp_path / "test_user.py").write_text(source)
+        command = [sys.executable, "-m", "pytest", "-p", "accel.testing.plugin", "--accel-backends", backends]
+        environment = {key: value for key, value in os.environ.items() if key != "ACCEL_BACKEND"}
+        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+def test_libraries_find_the_device_while_tests_are_collected(hw, run):
+    said = run(ASKS_BY_ITSELF, hw.name)
+    assert f"{hw.name} ran under {hw.capabilities.simulation}" in said and "No operator ran" not in said
+
+
+def test_the_vendors_software_shares_a_run_with_cpu(real, run):
+    assert "2 passed" in run(ON_EACH, f"cpu,{real.name}")
+
+
+def test_a_run_that_never_uses_the_device_is_told(hw, run):
+    assert f"No operator ran on the device of {hw.name}" in run("def test_idle(accelerator): pass", hw.name)
