@@ -18,7 +18,7 @@ setup(
     packages=find_packages(include=["accel", "accel.*"]),
     package_data={"": ["py.typed", "*.cpp", "*.json", "native/*.cpp", "native/*.h", "child_process/*.py"]},
     install_requires=[
-        "torch>=2.11",
+        "torch>=2.7.1",
         "filelock",
         "huggingface_hub",
         "matplotlib",

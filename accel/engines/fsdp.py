@@ -11,12 +11,12 @@ from torch.distributed.fsdp import (
     FSDPModule,
     MixedPrecisionPolicy,
     OffloadPolicy,
-    fully_shard,
 )
 from torch.utils._pytree import tree_any_only, tree_map_only
 
 from accel.engines.base import Engine
 from accel.engines.dtensors import local_region, local_tensor
+from accel.engines.older_torch import fully_shard
 from accel.engines.pieces import Piece
 from accel.engines.savers import find_blocks
 from accel.engines.scope import cast_norm_inputs
@@ -62,8 +62,6 @@ class FsdpEngine(Engine):
             if not own_model:
                 module.register_forward_hook(_without_views)
             unit = fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
-            # Not every collective library has a mean.
-            unit.set_force_sum_reduction_for_comms(True)
             if self._may_skip_parameters:
                 # The whole parameters exist only once a unit has been gathered.
                 module.register_forward_pre_hook(lambda *_, names=names: self._usage.watch(names))  # type: ignore[misc]

@@ -14,16 +14,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.pipelining import PipelineStage
 
 from accel.engines import world
 from accel.engines.batches import rank_share
 from accel.engines.micro_batches import MicroBatch
+from accel.engines.older_torch import pipeline_schedule
 from accel.errors import ModelError
 from accel.plan.layout import PIPELINE_ROUND
 
 Forward = Callable[[MicroBatch], Any]
 Finish = Callable[[MicroBatch, Any], Tensor]
+Step = Callable[..., Any]
 
 
 class _Boundary(BaseException):
@@ -67,7 +69,7 @@ class Pipeline:
         self._received: Tensor | None = None
         self._running = False
         self._work = _Work()
-        self._schedules: dict[bool, tuple[tuple[int, int, torch.dtype], Schedule1F1B]] = {}
+        self._schedules: dict[bool, tuple[tuple[int, int, torch.dtype], Step]] = {}
         for block in model.blocks[: blocks.start]:
             block.forward = lambda hidden, *args, **kwargs: hidden
         if not self.first:
@@ -90,7 +92,7 @@ class Pipeline:
     def _run_round(self, parts: list[MicroBatch], forward: Forward, finish: Finish) -> None:
         shapes, dtype = self._hidden_shapes(parts, forward)
         training = torch.is_grad_enabled()
-        capacity, schedule = self._schedule(training, len(parts), max(map(math.prod, shapes)), dtype)
+        capacity, step = self._schedule(training, len(parts), max(map(math.prod, shapes)), dtype)
 
         def stage(part: MicroBatch, shape: torch.Size, received: Tensor) -> Tensor:
             self._received = None if self.first else received[: shape.numel()].view(shape)
@@ -103,8 +105,7 @@ class Pipeline:
         self._work.queue = deque(partial(stage, *pair) for pair in zip(parts, shapes, strict=True))
         # The schedule wants an input and a target to cut up; the real rows are in the queue.
         ticks = torch.zeros(len(parts), device=self._device)
-        step = schedule.step if training else schedule.eval
-        step(*([ticks] if self.first else []), target=ticks if self.last else None, return_outputs=False)
+        step(*([ticks] if self.first else []), target=ticks if self.last else None)
 
     def _hidden_shapes(
         self, parts: list[MicroBatch], forward: Forward
@@ -119,9 +120,7 @@ class Pipeline:
         assert found is not None
         return [shape for shape, _ in found], found[0][1]
 
-    def _schedule(
-        self, training: bool, count: int, elements: int, dtype: torch.dtype
-    ) -> tuple[int, Schedule1F1B]:
+    def _schedule(self, training: bool, count: int, elements: int, dtype: torch.dtype) -> tuple[int, Step]:
         """Stages exchange flat buffers of one size, which is kept until a micro-batch outgrows it."""
         if training in self._schedules:
             (kept_count, capacity, kept_dtype), schedule = self._schedules[training]
@@ -137,7 +136,7 @@ class Pipeline:
             output_args=torch.empty(1, device="meta", requires_grad=training) if self.last else buffer,
             group=self._mesh.get_group(),
         )
-        schedule = Schedule1F1B(stage, count, loss_fn=lambda loss, _: loss.sum(), scale_grads=False)
+        schedule = pipeline_schedule(stage, count, (lambda loss, _: loss.sum()) if training else None)
         self._schedules[training] = (count, elements, dtype), schedule
         return elements, schedule
 

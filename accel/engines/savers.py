@@ -16,9 +16,9 @@ import torch
 from packaging.version import Version
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils.checkpoint import checkpoint
 
 from accel.backends.base import Accelerator
+from accel.engines.older_torch import checkpoint
 from accel.engines.tiles import is_plain_linear, is_position_wise, linear_in_tiles
 from accel.plan.settings import Settings
 

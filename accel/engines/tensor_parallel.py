@@ -13,9 +13,9 @@ from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
     loss_parallel,
-    parallelize_module,
 )
 
+from accel.engines.older_torch import parallelize_module
 from accel.engines.source import Source
 from accel.ops import IGNORED, VocabularyHead
 
