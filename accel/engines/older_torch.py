@@ -72,10 +72,10 @@ def pipeline_schedule(stage: Any, count: int, loss_fn: Any | None) -> Any:
     from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe, schedules  # Slow to import.
 
     if _RELEASE < (2, 8):
-        schedules._batch_p2p = _batch_of_transfers
+        vars(schedules)["_batch_p2p"] = _batch_of_transfers
     schedule = (Schedule1F1B if loss_fn else ScheduleGPipe)(stage, count, loss_fn=loss_fn, scale_grads=False)
     # Before 2.10 the last stage always keeps its outputs, which here are single numbers.
-    options = {"return_outputs": False} if _RELEASE >= (2, 10) else {}
+    options: dict[str, Any] = {"return_outputs": False} if _RELEASE >= (2, 10) else {}
     return lambda *args, target: schedule.step(*args, target=target, **options)
 
 
