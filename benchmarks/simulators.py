@@ -43,7 +43,7 @@ def main() -> int:
     ratio = statistics.median(slow / fast for fast, slow in zip(plain, simulated, strict=True))
     print(
         f"{hw.name}, under {hw.capabilities.simulation}: {statistics.median(simulated) * 1e3:.1f} ms a step, "
-        f"against {statistics.median(plain) * 1e3:.1f} ms on cpu: {ratio:.1f} times (target: at most {TARGET})"
+        f"against {statistics.median(plain) * 1e3:.1f} ms on cpu: {ratio:.1f} times (target: {TARGET})"
     )
     return int(ratio > TARGET)
 

@@ -20,7 +20,7 @@ def named_backends(config):
 
 
 def pytest_configure(config):
-    # Only the stand-in steps aside for the tests of other backends. The real torch_npu runs where it is named.
+    # Only the stand-in steps aside for other backends' tests. The real torch_npu runs where it is named.
     if not named_backends(config):
         os.environ["ACCEL_SIM_STAND_IN"] = "1"
     # Dozens of launches use DeepSpeed, which takes seconds to import. It picks its device type at import.

@@ -85,7 +85,7 @@ def selected_simulator(name: str | None = None) -> str | None:
 
 
 def has_device_files() -> bool:
-    """Whether a vendor's driver shows this machine a card. It needs no torch, and so disturbs no simulator."""
+    """Whether a vendor's driver shows this machine a card. It needs no torch, so it disturbs no simulator."""
     return any(glob(pattern) for pattern in ("/dev/nvidia[0-9]*", "/dev/kfd", "/dev/davinci_manager"))
 
 

@@ -1,4 +1,4 @@
-"""The arithmetic of the vendors' attention kernels, on the host in fp32, over [batch, heads, length, width]."""
+"""What the vendors' attention kernels compute, on the host in fp32, over [batch, heads, length, width]."""
 
 from dataclasses import dataclass
 

@@ -54,16 +54,16 @@ class Card:
             raise rules.broken("bf16", f"{name} has no bfloat16. Use fp16 unless hw.is_bf16_supported().")
         raise rules.broken(
             "float64",
-            f"{self.profile.device_name} does not compute in {dtype}. Convert with .float() before the tensor "
-            "reaches the device (NumPy arrays are float64 by default), or keep this part on the host.",
+            f"{self.profile.device_name} does not compute in {dtype}. Convert with .float() before the "
+            "tensor reaches the device (NumPy arrays are float64 by default), or keep this part on the host.",
         )
 
     def check_operator_dtype(self, operator: str, dtype: torch.dtype) -> None:
         if dtype in self._unsupported.get(operator, ()):
             raise rules.broken(
                 "dtype",
-                f"{self.profile.device_name} has no kernel of aten.{operator} for {dtype}. Convert the input to "
-                "float32 (a complex one with torch.view_as_real), or keep this part on the host.",
+                f"{self.profile.device_name} has no kernel of aten.{operator} for {dtype}. Convert the input "
+                "to float32 (a complex one with torch.view_as_real), or keep this part on the host.",
             )
 
 

@@ -55,8 +55,8 @@ class Collectives:
         text = _new_id().encode() + b"\0"
         ctypes.memmove(address, text, len(text))
 
-    def join(self, handle: int, size: int, id_address: int, rank: int) -> None:
-        CARD.check_index(getattr(torch, CARD.device_type).current_device())
+    def join(self, handle: int, size: int, id_address: int, rank: int, device: int) -> None:
+        CARD.check_index(device)
         ctypes.c_int64.from_address(handle).value = self._join(
             ctypes.string_at(id_address).decode(), rank, size
         )

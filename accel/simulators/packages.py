@@ -64,7 +64,7 @@ class Package:
                     shutil.rmtree(draft, ignore_errors=True)
         except OSError as error:
             raise BackendError(
-                f"Cannot write {self.folder}: {error.strerror}. Set ACCEL_CACHE to a folder with {self.size} free."
+                f"Cannot write {self.folder}: {error.strerror}. Set ACCEL_CACHE to a disk with room."
             ) from None
 
     def _install(self, target: Path) -> None:

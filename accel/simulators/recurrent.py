@@ -36,7 +36,7 @@ def _gru_cell(
     return candidate + (input_keep + hidden_keep).sigmoid() * (hidden - candidate), candidate
 
 
-# Registered above autograd, which then differentiates them. Their last result is a workspace that nobody reads.
+# Registered above autograd, which then differentiates them. Their last result is a workspace, never read.
 CELLS: dict[str, Callable[..., Any]] = {
     "aten::_thnn_fused_lstm_cell": _lstm_cell,
     "aten::_thnn_fused_gru_cell": _gru_cell,

@@ -22,7 +22,7 @@ _installed: str | None = None
 
 
 def driver(name: str) -> ModuleType:
-    """A driver has `set_up` and `fetched_torch`, `prepare` for before torch loads, and `install` for after."""
+    """A driver has `set_up` and `fetched_torch`, `prepare` for before torch, and `install` for after."""
     return import_module(f"accel.simulators.{SIMULATORS[name]}")
 
 
@@ -96,7 +96,7 @@ def _warn_if_unused() -> None:
     if _installed and not device_was_used() and not hasattr(sys, "last_value"):
         print(
             f"accel: no operator ran on the device of {_installed} in this process, so nothing was rehearsed "
-            f"here. Move the model and its data to {SIMULATORS[_installed]!r} or accel.get_accelerator().device.",
+            f"here. Move the model and its data to {SIMULATORS[_installed]!r}.",
             file=sys.stderr,
         )
 

@@ -1,4 +1,4 @@
-"""What the drivers over a vendor's own library share: its allocator and generators, and its kernels as judge."""
+"""The core's driver over a vendor's own library: its allocator and generators, and its kernels as judge."""
 
 import hashlib
 import warnings
@@ -181,7 +181,7 @@ class VendorDriver(Driver):
         return objection or rules.not_simulated(f"{operator.label} with these dtypes ({error})")
 
     def _objection(self, operator: Operator, args: Any, kwargs: Arguments) -> Exception | None:
-        """The vendor's own error for these arguments, if it has one. It gets copies of those that it writes."""
+        """The vendor's own error for these arguments, if any. It gets copies of those that it writes."""
 
         def spare(name: str, value: Any) -> Any:
             return tree_map_only(Tensor, Tensor.clone, value) if name in operator.written else value

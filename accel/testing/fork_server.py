@@ -1,4 +1,4 @@
-"""Imported first by the process that ranks are forked from. It serves every backend, so it loads no simulator."""
+"""Imported first by the process that ranks fork from, which serves all backends and loads no simulator."""
 
 from accel.simulators import startup
 

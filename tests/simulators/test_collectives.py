@@ -176,11 +176,13 @@ def test_batch_norm_over_ranks_gives_the_whole_batchs_numbers(hw):
 
 
 def connected_early():
-    hw = accel.get_accelerator()
-    hw.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group(hw.communication_backend_name(), device_id=hw.device)
+    """As torch's FSDP2 example does it: only the mesh selects this rank's device."""
+    kind = torch.accelerator.current_accelerator().type
+    device = torch.device(kind, int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group(dist.get_default_backend_for_device(device), device_id=device)
+    init_device_mesh(kind, (3,))
     pair = dist.new_group([0, 2])
-    total = torch.tensor([1.0 + dist.get_rank()], device=hw.device)
+    total = torch.tensor([1.0 + dist.get_rank()], device=kind)
     if dist.get_rank() != 1:
         dist.all_reduce(total, dist.ReduceOp.AVG, pair)
     dist.barrier()

@@ -144,7 +144,7 @@ class NpuAccelerator(Accelerator):
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, dropout: float) -> Tensor:
         if (wider := v.shape[3] - k.shape[3]) > 0:
-            # The kernel takes no values wider than its keys, and torch_npu's own attention would send them there.
+            # The kernel takes no values wider than its keys, and torch_npu would send them there too.
             q, k = (F.pad(part, (0, wider)) for part in (q, k))
         if self._second_generation and self._fused_attention.takes(q, k, v, mask, dropout):
             return self._fused_attention(q, k, v, mask, scale, dropout)

@@ -117,7 +117,7 @@ class _Translating(TorchFunctionMode):
 
 
 def _checks_device_type(frame: FrameType) -> bool:
-    """Lightning refuses a device that is not called cuda, so its devices are translated only where it uses them."""
+    """Lightning refuses a device that is not called cuda, so its own are translated only at their use."""
     package = str(frame.f_globals.get("__name__")).partition(".")[0]
     return package in ("lightning", "lightning_fabric", "pytorch_lightning")
 

@@ -61,7 +61,7 @@ def stub() -> Stub:
     loaded = Stub("libcuda.so.1", sources, [*(f"-I{folder}" for folder in _headers(build)), "-ldl"])
     if torch:
         loaded.library.accel_rebind(ctypes.c_void_p(loaded.library._handle), b"/torch/lib/")
-    # Triton's kernels run in its interpreter, and torch's own, written in Triton or CuTe, stay out of the way.
+    # A user's Triton kernels run in its interpreter. torch's own would only replace ours.
     os.environ.setdefault("TRITON_INTERPRET", "1")
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
     return loaded
@@ -88,7 +88,7 @@ def _choose_torch() -> TorchBuild:
         raise BackendError(f"{need}. `accel setup sim-cuda` fetches one into accel's cache")
     if "torch" in sys.modules:
         raise BackendError(
-            f"{need}. To use the one in accel's cache, start the script with `accel launch --backend sim-cuda`"
+            f"{need}. For the one in accel's cache, start the script with `accel launch --backend sim-cuda`"
         )
     _TORCH.make_importable()
     return torch_build(_TORCH.folder)

@@ -1,6 +1,6 @@
 """CUDA's three attention kernels. torch's own code chooses among them, and checks what each accepts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,14 +21,9 @@ _UNSIMULATED = (
 
 
 def _call(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    bias: Tensor | None,
-    causal: int,
-    seed: int,
-    options: dict[str, Any],
+    qkv: Sequence[Tensor], bias: Tensor | None, causal: int, seed: int, options: dict[str, Any]
 ) -> Attention:
+    query, key, value = qkv
     for name in _UNSIMULATED:
         given = options.get(name)
         if given.numel() if isinstance(given, Tensor) else given not in (None, -1):
@@ -58,10 +53,8 @@ def _number(value: int = 0) -> Tensor:
 
 
 def _flash(driver: Driver, query: Tensor, key: Tensor, value: Tensor, is_causal: bool, **options: Any) -> Any:
-    seed = _seed(driver, options)
-    out, log_sum = _call(
-        *_by_head(query, key, value), None, _BOTTOM_RIGHT if is_causal else _NO_MASK, seed, options
-    ).forward()
+    seed, causal = _seed(driver, options), _BOTTOM_RIGHT if is_causal else _NO_MASK
+    out, log_sum = _call(_by_head(query, key, value), None, causal, seed, options).forward()
     return *_by_position(out), log_sum, _number(seed).repeat(2), _number(), query.new_empty(0)
 
 
@@ -75,7 +68,7 @@ def _flash_backward(
     **options: Any,
 ) -> Any:
     causal = _BOTTOM_RIGHT if is_causal else _NO_MASK
-    call = _call(*_by_head(query, key, value), None, causal, int(rng_state[0]), options)
+    call = _call(_by_head(query, key, value), None, causal, int(rng_state[0]), options)
     return tuple(_by_position(*call.backward(*_by_head(grad_out))[:3]))
 
 
@@ -84,7 +77,7 @@ def _efficient(
 ) -> Any:
     seed = _seed(driver, options)
     out, log_sum = _call(
-        *_by_head(query, key, value), bias, options["custom_mask_type"], seed, options
+        _by_head(query, key, value), bias, options["custom_mask_type"], seed, options
     ).forward()
     log_sum = torch.nn.functional.pad(log_sum, (0, -log_sum.shape[-1] % _ALIGNMENT))
     log_sum = log_sum if options["compute_log_sumexp"] else log_sum[..., :0]
@@ -95,7 +88,7 @@ def _efficient_backward(
     grad_out_: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, **options: Any
 ) -> Any:
     seed = int(options["philox_seed"])
-    call = _call(*_by_head(query, key, value), bias, options["custom_mask_type"], seed, options)
+    call = _call(_by_head(query, key, value), bias, options["custom_mask_type"], seed, options)
     *gradients, by_score = call.backward(*_by_head(grad_out_))
     by_bias = by_score.to(bias.dtype) if bias is not None and options["bias_requires_grad"] else None
     return *_by_position(*gradients), by_bias
@@ -105,7 +98,7 @@ def _cudnn(
     driver: Driver, query: Tensor, key: Tensor, value: Tensor, attn_bias: Tensor | None, **options: Any
 ) -> Any:
     seed, causal = _seed(driver, options), _TOP_LEFT if options["is_causal"] else _NO_MASK
-    out, log_sum = _call(query, key, value, attn_bias, causal, seed, options).forward()
+    out, log_sum = _call((query, key, value), attn_bias, causal, seed, options).forward()
     # cuDNN lays its output out as the queries are.
     out = torch.empty_like(query).copy_(out) if out.shape == query.shape else out
     return out, log_sum[..., None], None, None, query.shape[2], key.shape[2], _number(seed), _number(), None
@@ -115,7 +108,7 @@ def _cudnn_backward(
     grad_out: Tensor, query: Tensor, key: Tensor, value: Tensor, attn_bias: Tensor | None, **options: Any
 ) -> Any:
     causal = _TOP_LEFT if options["is_causal"] else _NO_MASK
-    return _call(query, key, value, attn_bias, causal, int(options["philox_seed"]), options).backward(
+    return _call((query, key, value), attn_bias, causal, int(options["philox_seed"]), options).backward(
         grad_out
     )[:3]
 

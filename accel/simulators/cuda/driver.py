@@ -44,8 +44,8 @@ def install() -> VendorDriver:
     torch.cuda._device_count_nvml = lambda: -1
     if not torch._C._cuda_getDeviceCount():
         raise BackendError(
-            "torch has already found that this process has no GPU. Set ACCEL_BACKEND=sim-cuda and import accel "
-            "before asking for one, or start the script with `accel launch --backend sim-cuda`"
+            "torch has already found that this process has no GPU. Set ACCEL_BACKEND=sim-cuda and import "
+            "accel before asking for one, or start the script with `accel launch --backend sim-cuda`"
         )
     CARD.configure("sim-cuda", "cuda", profile)
     # Newer builds have dropped the V100, but no compiled kernel runs here.

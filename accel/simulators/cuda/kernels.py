@@ -32,7 +32,7 @@ def _batch_norm(
     input: Tensor, training: bool, exponential_average_factor: float, epsilon: float, **tensors: Tensor | None
 ) -> tuple[Tensor, ...]:
     parts = [tensors[name] for name in ("weight", "bias", "running_mean", "running_var")]
-    results = torch.native_batch_norm(input, *parts, training, exponential_average_factor, epsilon)  # type: ignore[call-overload]
+    results = torch.ops.aten.native_batch_norm(input, *parts, training, exponential_average_factor, epsilon)
     return *results, input.new_empty(0, dtype=torch.uint8)
 
 

@@ -193,8 +193,8 @@ struct UniqueId {
 #define NCCL(...) return card::collective(__VA_ARGS__) ? 0 : 5
 
 int ncclGetUniqueId(UniqueId *id) { NCCL("new_id", id); }
-int ncclCommInitRank(Comm *comm, int size, UniqueId id, int rank) { NCCL("join", comm, size, &id, rank); }
-int ncclCommInitRankConfig(Comm *comm, int size, UniqueId id, int rank) { NCCL("join", comm, size, &id, rank); }
+int ncclCommInitRank(Comm *comm, int size, UniqueId id, int rank) { NCCL("join", comm, size, &id, rank, current); }
+int ncclCommInitRankConfig(Comm *comm, int size, UniqueId id, int rank) { NCCL("join", comm, size, &id, rank, current); }
 int ncclCommSplit(Comm comm, int color, int key, Comm *part) { NCCL("split", comm, color, key, part); }
 int ncclCommCount(Comm comm, int *size) { NCCL("write_size", comm, size); }
 int ncclCommUserRank(Comm comm, int *rank) { NCCL("write_rank", comm, rank); }

@@ -57,7 +57,7 @@ def why_stand_in() -> str | None:
     if not _TORCH_NPU.is_fetched() or not (installed == _TORCH.version or _TORCH.is_fetched()):
         return "`accel setup sim-npu` has not fetched the real one"
     if installed != _TORCH.version and "torch" in sys.modules:
-        return f"the real one needs torch {_TORCH.version}, and {installed} was imported first; use `accel launch`"
+        return f"torch {installed} was imported first, and the real one needs {_TORCH.version}"
     return None
 
 

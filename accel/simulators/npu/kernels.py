@@ -83,7 +83,8 @@ def _fused_adam(operator: Any, state_steps: list[Tensor], **arguments: Any) -> N
 
 def _fused_adamw(**arguments: Any) -> None:
     """The card's kernel takes these two and reads neither."""
-    _fused_adam(torch._fused_adamw_, **{**arguments, "grad_scale": None, "found_inf": None})
+    arguments.update(grad_scale=None, found_inf=None)
+    _fused_adam(torch._fused_adamw_, **arguments)
 
 
 def _unscale(self: list[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:

@@ -141,9 +141,9 @@ SUCCEED(aclnnConstantPadNd)
 using Comm = void *;
 
 int HcclGetRootInfo(char *id) { HCCL("new_id", id); }
-int HcclCommInitRootInfo(int size, const char *id, int rank, Comm *comm) { HCCL("join", comm, size, id, rank); }
+int HcclCommInitRootInfo(int size, const char *id, int rank, Comm *comm) { HCCL("join", comm, size, id, rank, context - 1); }
 int HcclCommInitRootInfoConfig(int size, const char *id, int rank, void *, Comm *comm) {
-  HCCL("join", comm, size, id, rank);
+  HCCL("join", comm, size, id, rank, context - 1);
 }
 int HcclAllReduce(void *from, void *to, uint64_t count, int type, int op, Comm comm) {
   HCCL("reduce", comm, from, to, count, type, op);

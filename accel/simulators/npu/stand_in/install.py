@@ -25,8 +25,8 @@ def install() -> list[torch.library.Library]:
     """The cache keeps the libraries alive, and with them the kernels."""
     if not hasattr(backend_registration, _SET_UP) or not hasattr(torch._C, "_acc"):
         raise BackendError(
-            f"Its stand-in needs hooks for devices written in Python, and torch {torch.__version__} has none. "
-            "Install torch 2.11 or later, or run `accel setup sim-npu`."
+            f"Its stand-in needs hooks for devices written in Python, and torch {torch.__version__} has "
+            "none. Install torch 2.11 or later, or run `accel setup sim-npu`."
         )
     owner = "cuda" if torch.cuda._initialized else torch._C._get_privateuse1_backend_name()
     if owner != "privateuseone":

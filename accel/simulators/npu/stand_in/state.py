@@ -27,8 +27,8 @@ class State:
             raise broken(
                 "out-of-memory",
                 f"NPU out of memory. Tried to allocate {format_bytes(size)} with "
-                f"{format_bytes(self.allocated)} of {format_bytes(CARD.profile.memory)} in use. Use a smaller "
-                f"micro-batch, or keep fewer tensors and graphs. {MEMORY_VARIABLE} sets the size.",
+                f"{format_bytes(self.allocated)} of {format_bytes(CARD.profile.memory)} in use. Use a "
+                f"smaller micro-batch, or keep fewer tensors and graphs. {MEMORY_VARIABLE} sets the size.",
                 DeviceMemoryError,
             )
 
