@@ -8,6 +8,8 @@ DEMO ?= runs/demo
 
 # DeepSpeed looks for ninja on the PATH.
 export PATH := $(abspath $(VENV))/bin:$(PATH)
+# Hundreds of test processes import the same sources.
+unexport PYTHONDONTWRITEBYTECODE
 PIP := $(VENV)/bin/python -m pip install --disable-pip-version-check
 CPU_INDEX := --extra-index-url https://download.pytorch.org/whl/cpu
 
@@ -58,7 +60,7 @@ $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
 	@echo "Installing torch. This can take a few minutes."
 	@if npu-smi info >/dev/null 2>&1; then \
-		$(PIP) $(CPU_INDEX) 'torch-npu>=2.11'; \
+		$(PIP) $(CPU_INDEX) 'torch-npu>=2.7.1'; \
 	elif nvidia-smi -L >/dev/null 2>&1; then \
 		$(PIP) torch==$(TORCH); \
 	else \

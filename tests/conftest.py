@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from accel.backends.selection import SIMULATORS, has_device_files
+from accel.backends.selection import SIMULATORS, has_device_files, why_unavailable
 from accel.simulators import packages
 from accel.testing import processes
 
@@ -49,6 +49,12 @@ def no_process_group_left():
 def backend(accelerator):
     """The backend's name, for the long matrices. They run on a simulator only where it is named."""
     return accelerator.name
+
+
+@pytest.fixture
+def needs_sim_npu():
+    if problem := why_unavailable("sim-npu"):
+        pytest.skip(f"sim-npu cannot run: {problem}")
 
 
 def pytest_collection_modifyitems(config, items):

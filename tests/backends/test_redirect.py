@@ -275,6 +275,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.usefixtures("needs_sim_npu")
 def test_the_launcher_redirects_a_script_and_the_processes_that_it_spawns(tmp_path):
     (tmp_path / "script.py").write_text(SPAWNING)
     done = subprocess.run(

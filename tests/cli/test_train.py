@@ -47,6 +47,7 @@ def test_the_micro_batch_does_not_change_the_curve(train):
     assert losses("by-5") == pytest.approx(losses("by-12"), rel=1e-5)
 
 
+@pytest.mark.usefixtures("needs_sim_npu")
 def test_a_device_is_read_in_batches_and_gives_the_hosts_curve(train, monkeypatch):
     train("host", "--precision", "fp32")
     reads, read = [], monitor.Monitor.read

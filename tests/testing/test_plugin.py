@@ -71,6 +71,7 @@ def run(tmp_path):
     return run_pytest
 
 
+@pytest.mark.usefixtures("needs_sim_npu")
 def test_one_flag_runs_the_matrix_and_tables_the_results(run):
     code, output = run(MATRIX, "--accel-backends", " CPU, sim-npu", ACCEL_TEST_BACKENDS="overridden")
     assert code == 1
