@@ -48,6 +48,7 @@ class Collectives:
         self._groups: list[Any] = []
         self._factors: list[float] = []
         self._sends: list[Any] = []
+        self._to_self: list[Tensor] = []
         self._batch = _Batch()
         atexit.register(self._finish_sends)
 
@@ -145,7 +146,7 @@ class Collectives:
         """It does not wait for the peer, who may be sending too."""
         group, data = self._group(comm), self._bytes(source, count, dtype).clone()
         if peer == group.rank():
-            self._to_self = data
+            self._to_self.append(data)
         elif count:
             sending = threading.Thread(target=_wait_quietly, args=(group.send([data], peer, 0),), daemon=True)
             sending.start()
@@ -164,7 +165,7 @@ class Collectives:
         while self._batch.receives and not self._batch.depth:
             group, data, peer = self._batch.receives.pop(0)
             if peer == group.rank():
-                data.copy_(self._to_self)
+                data.copy_(self._to_self.pop(0))
             elif len(data):
                 group.recv([data], peer, 0).wait()
 

@@ -1,5 +1,6 @@
 """`torch.compile` on a simulated card: it traces forward and backward as usual, and no code is generated."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -25,5 +26,6 @@ def run_graphs_eagerly() -> None:
     wrapper.__call__ = compile_graph  # type: ignore[method-assign, assignment]
     # After a graph break the tracer would follow a call into the simulator's kernels, which are Python.
     skip = eval_frame._FrameAction.SKIP
-    for function in (operators.kernel("", None), operators.copy_kernel(None)):  # type: ignore[arg-type]
-        eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    for factory in (operators.kernel, operators.copy_kernel):
+        for code in filter(inspect.iscode, factory.__code__.co_consts):
+            eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))

@@ -36,6 +36,15 @@ def in_float32(function: Function, given: Mapping[str, Any], written: Collection
     return tree_map_only(Tensor, narrow, results)
 
 
+def scales_a_half(operator: str, given: Mapping[str, Any]) -> bool:
+    """A card keeps a single factor in fp32. The host rounds it to half, where a loss scale overflows."""
+    if operator not in ("add", "sub", "mul", "div"):
+        return False
+    operands = given["self"], given["other"]
+    has_factor = "alpha" in given or any(isinstance(each, Tensor) and not each.dim() for each in operands)
+    return has_factor and torch.result_type(*operands) in _HALVES
+
+
 def at_least_float32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 

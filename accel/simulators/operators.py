@@ -14,7 +14,7 @@ from torch._C import DispatchKey, DispatchKeySet
 
 from accel.simulators import rules
 from accel.simulators.card import CARD
-from accel.simulators.formulas import HOST_FORMS, in_float32
+from accel.simulators.formulas import HOST_FORMS, in_float32, scales_a_half
 
 HOST = torch.device("cpu")
 _HOST_AUTOCAST = DispatchKeySet(DispatchKey.AutocastCPU)
@@ -98,7 +98,7 @@ class Driver(ABC):
     """What the core asks of one kind of device."""
 
     @abstractmethod
-    def crossing(self) -> Crossing: ...
+    def crossing(self, spans_devices: bool = False) -> Crossing: ...
 
     @abstractmethod
     def refused_host_argument(
@@ -207,11 +207,14 @@ class Operator:
         return _host_seeded(seed)
 
     def _compute(self, crossing: Crossing, given: Arguments, positional: int) -> Any:
+        def widened() -> Any:
+            return in_float32(lambda **wide: self._call(wide, positional), given, self.written)
+
         try:
-            return self._call(given, positional)
+            return widened() if scales_a_half(self._table_name, given) else self._call(given, positional)
         except RuntimeError as error:
             if "not implemented for 'Half'" in str(error) or "not implemented for 'BFloat16'" in str(error):
-                return in_float32(lambda **wide: self._call(wide, positional), given, self.written)
+                return widened()
             if not self._outputs or "not resizable" not in str(error):
                 raise
         for name in self._outputs:
@@ -263,7 +266,7 @@ def copy_kernel(driver: Driver) -> Callable[..., Tensor]:
         torch._C._set_multithreading_enabled(False)
         CARD.operators += 1
         with on_host():
-            values, view = driver.crossing().down(source), driver.crossing().down(target)
+            values, view = driver.crossing(spans_devices=True).down([source, target])
             view.copy_(values)
             if CARD.profile.saturates and view is not target and all_finite(values):
                 saturate([view])

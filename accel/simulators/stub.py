@@ -32,16 +32,21 @@ class Stub:
         name, size = profile.device_name.encode(), ctypes.c_size_t(profile.memory)
         self.library.accel_configure(name, device_count(), size, profile.generation)
 
+    def launches(self) -> int:
+        """How often this thread has tried to run code on the card. It also forgets the last refusal's error."""
+        return self.library.accel_launches()
+
     def objection(self, vendors_kernel: Callable[[], object]) -> Exception | None:
         """What a vendor's kernel raises before it gets as far as a launch, which never computes anything."""
-        launches = self.library.accel_launches()
+        launches = self.launches()
         self.library.accel_only_check(True)
         try:
             vendors_kernel()
         except Exception as error:
-            return error if self.library.accel_launches() == launches else None
+            return error if self.launches() == launches else None
         finally:
             self.library.accel_only_check(False)
+            self.launches()
         return None
 
     def connect(self, collectives: Any) -> None:

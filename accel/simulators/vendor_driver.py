@@ -1,12 +1,14 @@
 """The core's driver over a vendor's own library: its allocator and generators, and its kernels as judge."""
 
 import hashlib
+import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch._C import DispatchKey, DispatchKeySet
 from torch.utils._pytree import tree_map_only
 
@@ -50,7 +52,8 @@ _NO_KERNEL = frozenset(
 # Philox offsets move in fours.
 _DRAW = 4
 _LARGE = 2**26
-_wrap_memory = torch._C._construct_storage_from_data_pointer
+# What the vendors say of a tensor in the wrong place. torch_npu ends every error with a line that names a device.
+_MISPLACED = re.compile(r"device|cpu|cuda|npu (tensor|storage)", re.IGNORECASE)
 
 
 def mixed_seed(seed: int, offset: int) -> int:
@@ -60,19 +63,27 @@ def mixed_seed(seed: int, offset: int) -> int:
 class _Copying(Crossing):
     """The vendor's allocator owns device memory, so each result is copied into a tensor that it made."""
 
-    device: torch.device | None = None
+    def __init__(self, spans_devices: bool) -> None:
+        super().__init__()
+        self.device: torch.device | None = None
+        self._spans_devices = spans_devices
+        # Views of one device storage share a host storage, by which torch's kernels notice an overlap.
+        self._storages: dict[int, UntypedStorage] = {}
 
     def host_view(self, tensor: Tensor) -> Tensor:
         self.aim_at(tensor.device)
         CARD.check_dtype(tensor.dtype)
-        return _view(tensor)
+        storage = tensor.untyped_storage()
+        if storage._cdata not in self._storages:
+            self._storages[storage._cdata] = _host_storage(storage)
+        return _view(tensor, self._storages[storage._cdata])
 
     def aim_at(self, device: torch.device) -> None:
         if device.index is None:
             device = torch.device(device.type, getattr(torch, device.type).current_device())
         if device != self.device:
             CARD.check_index(device.index)
-            if self.device is not None:
+            if self.device is not None and not self._spans_devices:
                 raise rules.broken(
                     "other-device",
                     f"Expected all tensors to be on the same device, but found {self.device} and {device}.",
@@ -100,9 +111,12 @@ class _Copying(Crossing):
             _view(tensor.resize_(values.shape)).copy_(values)
 
 
-def _view(tensor: Tensor) -> Tensor:
-    storage = tensor.untyped_storage()
-    memory = _wrap_memory(storage.data_ptr(), HOST, storage.nbytes())
+def _host_storage(storage: UntypedStorage) -> Any:
+    return torch._C._construct_storage_from_data_pointer(storage.data_ptr(), HOST, storage.nbytes())
+
+
+def _view(tensor: Tensor, memory: UntypedStorage | None = None) -> Tensor:
+    memory = _host_storage(tensor.untyped_storage()) if memory is None else memory
     view = torch.empty(0, dtype=tensor.dtype, device=HOST)
     return copy_lazy_bits(tensor, view.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride()))
 
@@ -118,7 +132,7 @@ class VendorDriver(Driver):
         self._keys = DispatchKeySet(getattr(DispatchKey, key))
         self._module = getattr(torch, CARD.device_type)
         self._vendors_kernels: dict[str, Any] = {}
-        self._verdicts: dict[tuple[Any, ...], bool] = {}
+        self._accepted: set[tuple[Any, ...]] = set()
         # A library's kernels last only as long as it does.
         self._libraries: dict[str, torch.library.Library] = {}
 
@@ -144,6 +158,24 @@ class VendorDriver(Driver):
         refuse_numpy()
         compiling.run_graphs_eagerly()
 
+    def refuse_launches(self, *keys: str) -> None:
+        """Keep the vendor's kernels under these keys as far as they launch nothing. Some never check a launch."""
+        for key in keys:
+            for qualified in registered(key):
+                if qualified.startswith("aten::") and not is_view(qualified):
+                    guarded = partial(
+                        self._without_launch, qualified, torch.library.get_kernel(qualified, key)
+                    )
+                    self.replace(qualified, guarded, key, with_keyset=True)
+
+    def _without_launch(self, qualified: str, vendors: Any, *args: Any, **kwargs: Any) -> Any:
+        launches = self._stub.launches()
+        try:
+            return vendors.call_boxed(*args, **kwargs)
+        finally:
+            if self._stub.launches() != launches:
+                raise rules.not_simulated(f"{qualified} on a sparse, nested or quantized tensor")
+
     def replace(self, qualified: str, function: Callable[..., Any], *keys: str, **options: Any) -> None:
         """Under these dispatch keys, or else the device's own."""
         namespace, _, name = qualified.partition("::")
@@ -154,8 +186,8 @@ class VendorDriver(Driver):
             for key in keys or [self._key]:
                 self._libraries[namespace].impl(name, function, key, allow_override=True, **options)
 
-    def crossing(self) -> Crossing:
-        return _Copying()
+    def crossing(self, spans_devices: bool = False) -> Crossing:
+        return _Copying(spans_devices)
 
     def refused_host_argument(
         self, operator: Operator, on_host: Mapping[str, list[Tensor]], args: Any, kwargs: Arguments
@@ -163,14 +195,11 @@ class VendorDriver(Driver):
         """The vendor's kernel checks its arguments before it launches, so it can be asked."""
         dims = ((name, *(tensor.dim() for tensor in tensors)) for name, tensors in on_host.items())
         case = (operator.overload, *dims)
-        if case not in self._verdicts:
-            error = self._objection(operator, args, kwargs)
-            said = str(error or "").lower()
-            refused = any(word in said for word in ("device", "cpu", CARD.device_type))
-            if error is not None and not refused:
-                return None  # Another mistake, which the host's kernel will report.
-            self._verdicts[case] = refused
-        if not self._verdicts[case]:
+        error = None if case in self._accepted else self._objection(operator, args, kwargs)
+        if error is None:
+            self._accepted.add(case)
+        # Any other mistake is left for the host's kernel to report.
+        if error is None or not _MISPLACED.search(str(error).partition("[ERROR]")[0]):
             return None
         return max(on_host, key=lambda name: max(tensor.dim() for tensor in on_host[name]))
 

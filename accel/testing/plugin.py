@@ -144,6 +144,8 @@ class _ResultTable:
             cells = "".join(f"{counts[name]:>9}" for name in _OUTCOMES)
             terminalreporter.line(f"{backend:{width}}{cells}  {hardware}", red=bool(counts["failed"]))
         for backend in self.outcomes.keys() & selection.SIMULATORS.keys():
+            if selection.why_unavailable(backend):
+                continue
             terminalreporter.line(f"{backend} ran under {get_accelerator(backend).capabilities.simulation}.")
             if not self.simulator_was_used:
                 terminalreporter.line(

@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     startup.cancel()
     name = args.simulator
     startup.driver(name).set_up()
-    # A trial that has passed with this accel and this torch need not run again.
+    # A trial that has passed with these stubs and this torch need not run again.
     record = packages.cache_folder() / f"{name}-{packages.environment_digest()}.txt"
     if not record.exists():
         software = _try(name)

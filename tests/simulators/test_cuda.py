@@ -132,7 +132,16 @@ def test_a_triton_kernel_runs_in_the_interpreter(hw):
 def test_what_needs_the_card_itself_is_not_simulated(hw):
     with pytest.raises(RuntimeError, match="rule 'not-simulated': A compiled CUDA kernel"):
         torch.cuda._sleep(1)
+    rows = [torch.ones(size, device=hw.device) for size in (1, 2)]
+    with pytest.raises(RuleError, match="'not-simulated'"):
+        torch.nested.nested_tensor(rows).to_padded_tensor(0)
     assert (torch.ones(1, device=hw.device) + 1).item() == 2
+
+
+def test_torchscript_runs_without_fusing(hw):
+    scripted, x = torch.jit.trace(lambda x: (x + 1).tanh() * x, torch.ones(4)), noise(4)
+    for _ in range(4):
+        torch.testing.assert_close(scripted(x.to(hw.device)).cpu(), (x + 1).tanh() * x)
 
 
 @pytest.mark.parametrize(

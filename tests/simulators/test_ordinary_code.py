@@ -285,3 +285,9 @@ def test_compile_traces_and_gives_the_eager_result(hw):
         torch.autograd.grad(each(x, weight), weight)[0] for each in (torch.compile(function), function)
     )
     torch.testing.assert_close(compiled, 2 * eager)
+
+
+def test_a_loss_scale_beyond_fp16_scales_a_half_tensor(hw):
+    small = torch.full((2,), 2.0**-10, dtype=torch.float16, device=hw.device)
+    scaled = [torch.tensor(2.0**17) * small, torch.zeros_like(small).add_(small, alpha=2.0**17)]
+    assert [(each.dtype, each.tolist()) for each in scaled] == [(torch.float16, [128, 128])] * 2

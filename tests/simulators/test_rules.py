@@ -96,3 +96,17 @@ def test_a_bad_number_of_devices_is_refused(monkeypatch, count):
     monkeypatch.setenv("ACCEL_SIM_DEVICES", count)
     with pytest.raises(BackendError, match="ACCEL_SIM_DEVICES"):
         device_count()
+
+
+def test_a_write_that_overlaps_its_source_is_refused_as_on_the_host(hw):
+    x = torch.arange(6.0, device=hw.device)
+    for mistake in (lambda: x[1:].copy_(x[:-1]), lambda: x[1:].add_(x[:-1])):
+        with pytest.raises(RuntimeError, match="refer to a single memory location"):
+            mistake()
+
+
+def test_one_mistake_with_a_host_tensor_does_not_condemn_the_next_use(hw):
+    x = torch.arange(3.0, device=hw.device)
+    with pytest.raises(IndexError):
+        x[torch.ones(5, dtype=torch.bool)]
+    assert x[torch.tensor([2, 1])].tolist() == [2, 1]

@@ -56,6 +56,9 @@ def install() -> VendorDriver:
 
     driver = VendorDriver("CUDA", stub)
     driver.register({**kernels.KERNELS, **attention.kernels(driver)}, _ATTENTION_FRONTS, _CONVOLUTIONS)
+    driver.refuse_launches("SparseCUDA", "SparseCsrCUDA", "NestedTensorCUDA", "QuantizedCUDA")
+    # TorchScript would compile its fused operations for the card.
+    torch._C._jit_override_can_fuse_on_gpu(False)
     for name in _CUDNN_FIRST:
         driver.replace(name, _without_cudnn(name), "CUDA", "AutogradCUDA")
     # Only `RNNBase.flatten_parameters` asks this.

@@ -7,9 +7,8 @@
 namespace {
 
 thread_local int current;
-thread_local cudaError_t last_error;
 
-cudaError_t fail(cudaError_t error) { return last_error = error; }
+cudaError_t fail(cudaError_t error) { return card::pending_error = error, error; }
 
 cudaError_t refuse(const char *what) {
   card::refuse("sim-cuda", what);
@@ -84,11 +83,11 @@ cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute, int dev
   return cudaSuccess;
 }
 
-cudaError_t cudaPeekAtLastError() { return last_error; }
+cudaError_t cudaPeekAtLastError() { return cudaError_t(card::pending_error); }
 
 cudaError_t cudaGetLastError() {
-  cudaError_t error = last_error;
-  last_error = cudaSuccess;
+  cudaError_t error = cudaPeekAtLastError();
+  card::pending_error = cudaSuccess;
   return error;
 }
 
@@ -182,7 +181,7 @@ REFUSE(cufftCreate, "cuFFT")
 REFUSE(cusolverDnCreate, "cuSOLVER")
 REFUSE(cusparseCreate, "cuSPARSE")
 
-// The driver. torch asks it only whether a device has a context, and starts it before compiling a kernel.
+// The driver. torch asks it only whether a device has a context.
 int cuDevicePrimaryCtxGetState(int, unsigned *flags, int *active) { return *flags = 0, *active = 1, 0; }
 
 // NCCL. A communicator is a number that collectives.py gives out.

@@ -20,6 +20,8 @@ inline size_t capacity;
 // Why this thread's last call failed. The vendor's library puts it in its own error.
 inline thread_local char error[2048];
 inline thread_local long launches;
+// The error that CUDA keeps until it is asked for.
+inline thread_local int pending_error;
 // Set while a vendor's kernel is called only to see whether it takes its arguments.
 inline thread_local bool only_checking;
 inline int (*call_python)(const char *operation, const int64_t *arguments, int count);
@@ -108,4 +110,4 @@ EXPORTED void accel_configure(const char *name, int devices, size_t capacity, in
 EXPORTED void accel_connect(decltype(card::call_python) call_python) { card::call_python = call_python; }
 EXPORTED void accel_set_error(const char *message) { strncpy(card::error, message, sizeof card::error - 1); }
 EXPORTED void accel_only_check(int only_checking) { card::only_checking = only_checking; }
-EXPORTED long accel_launches() { return card::launches; }
+EXPORTED long accel_launches() { return card::pending_error = 0, card::launches; }

@@ -94,7 +94,8 @@ SUCCEED(aclopSetAttrBool) SUCCEED(aclopSetAttrDataType) SUCCEED(aclopSetAttrFloa
 SUCCEED(aclopSetAttrListBool) SUCCEED(aclopSetAttrListFloat) SUCCEED(aclopSetAttrListInt)
 SUCCEED(aclopSetAttrListListInt) SUCCEED(aclopSetAttrString)
 
-// torch_npu's error for this one would leave without Python's lock, if its caller held that.
+// torch_npu releases the GIL around this call and does not take it back if the call fails. A check holds the GIL,
+// so there the launch is only counted.
 int aclopCompileAndExecute() { return refuse("An operator that is compiled online") * !card::only_checking; }
 int aclopCompileAndExecuteV2() { return aclopCompileAndExecute(); }
 

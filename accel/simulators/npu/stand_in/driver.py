@@ -133,7 +133,7 @@ class _Sharing(Crossing):
 
 
 class _StandInDriver(Driver):
-    def crossing(self) -> Crossing:
+    def crossing(self, spans_devices: bool = False) -> Crossing:
         return _Sharing()
 
     def refused_host_argument(
