@@ -57,13 +57,23 @@ def needs_sim_npu():
         pytest.skip(f"sim-npu cannot run: {problem}")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--all-sizes", action="store_true", help="run the matrices on a simulator at every world size"
+    )
+
+
 def pytest_collection_modifyitems(config, items):
-    if named_backends(config):
-        return
-    long = [item for item in items if "backend" in item.fixturenames and hasattr(item, "callspec")]
-    left_out = {item for item in long if item.callspec.params.get("accelerator") in SIMULATORS}
-    config.hook.pytest_deselected(items=list(left_out))
-    items[:] = [item for item in items if item not in left_out]
+    def is_left_out(item):
+        case = getattr(getattr(item, "callspec", None), "params", {})
+        if "backend" not in item.fixturenames or case.get("accelerator") not in SIMULATORS:
+            return False
+        # Each simulated rank takes seconds to start, and the other sizes use no other device code.
+        usual_size = case.get("world_size", 2) in (2, 4) or config.getoption("all_sizes")
+        return not (named_backends(config) and usual_size)
+
+    config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
+    items[:] = [item for item in items if not is_left_out(item)]
 
 
 def unavailable(reason):
