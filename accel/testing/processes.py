@@ -14,7 +14,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
 
-from accel.backends.selection import selected_simulator
+from accel.backends.selection import has_device_files, selected_simulator
 from accel.errors import AccelError, SettingsError
 from accel.simulators import startup
 from accel.testing.worker import Job, by_reference, load, serve
@@ -74,10 +74,10 @@ def run_ranks(
 
 
 def _context(backend: str) -> Any:
-    # The server has the installed torch, and a simulator may need the build in accel's cache.
+    # The server has imported the installed torch, and with it any real card's driver.
     simulator = selected_simulator(backend)
-    other_torch = simulator is not None and startup.driver(simulator).fetched_torch() is not None
-    if other_torch or "forkserver" not in multiprocessing.get_all_start_methods():
+    needs_fresh_torch = simulator and (has_device_files() or startup.driver(simulator).fetched_torch())
+    if needs_fresh_torch or "forkserver" not in multiprocessing.get_all_start_methods():
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)

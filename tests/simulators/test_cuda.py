@@ -20,7 +20,7 @@ from tests.simulators.observations import MIXED_DEVICES, QKV, differences, noise
 
 pytestmark = pytest.mark.usefixtures("cuda")
 
-# As a real H200 answered, under torch 2.11. `test_differential.py` asks it again wherever there is a GPU.
+# `test_differential.py` compares every case with a real card, wherever there is one.
 REFUSED = {
     *("add in place to a host number", "add a host vector", "where with a host mask"),
     *("masked_fill with a host mask", "stack", "cat", "dot", "linear", "index a host tensor"),

@@ -1,4 +1,5 @@
 import os
+import re
 import time
 from dataclasses import dataclass
 
@@ -36,7 +37,7 @@ def test_ranks_share_a_group_and_start_from_the_callers_state(
     monkeypatch.chdir(tmp_path)
     results = on_ranks(sum_over_ranks, 2, 10)
     assert results == [Seen(torch.tensor([21.0]), accelerator.name, tmp_path.name, str(tmp_path), 1)] * 2
-    assert "hello from 0\nhello from 1\n" in capsys.readouterr().out
+    assert re.findall("hello from .", capsys.readouterr().out) == ["hello from 0", "hello from 1"]
 
 
 def rank_and_group():

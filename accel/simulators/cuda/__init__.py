@@ -18,6 +18,7 @@ _PROFILES = {
     "a100": Profile("a100", "NVIDIA A100-SXM4-80GB", 81153 * 2**20, generation=80),
     "h100": Profile("h100", "NVIDIA H100 80GB HBM3", 81079 * 2**20, generation=90),
 }
+_DRIVER = "libcuda.so.1"
 _OLDEST_TORCH = (2, 11)
 _TORCH = Package("torch", "2.14.1", TORCH_MODULES, "5.5 GB", with_dependencies=True)
 
@@ -52,19 +53,26 @@ def stub() -> Stub:
     if problem := why_no_stub():
         raise BackendError(problem)
     build = _choose_torch()
-    torch = sys.modules.get("torch")
-    if torch and torch.cuda.is_initialized():
+    if _real_driver_is_loaded():
         raise BackendError(
-            "this process already uses a real GPU. Set ACCEL_BACKEND=sim-cuda before it starts"
+            "this process has loaded NVIDIA's real driver. Start it with `accel launch --backend sim-cuda`"
         )
     sources = [Path(__file__).with_name(name) for name in ("runtime.cpp", "rebind.cpp")]
-    loaded = Stub("libcuda.so.1", sources, [*(f"-I{folder}" for folder in _headers(build)), "-ldl"])
-    if torch:
+    loaded = Stub(_DRIVER, sources, [*(f"-I{folder}" for folder in _headers(build)), "-ldl"])
+    if "torch" in sys.modules:
         loaded.library.accel_rebind(ctypes.c_void_p(loaded.library._handle), b"/torch/lib/")
     # A user's Triton kernels run in its interpreter. torch's own would only replace ours.
     os.environ.setdefault("TRITON_INTERPRET", "1")
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
     return loaded
+
+
+def _real_driver_is_loaded() -> bool:
+    try:
+        ctypes.CDLL(_DRIVER, os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
 
 
 def _suits(build: TorchBuild) -> bool:

@@ -20,6 +20,8 @@ from accel.simulators.vendor_driver import VendorDriver
 _HCCL_DTYPES = "int8 int16 int32 float16 float32 int64 uint64 uint8 uint16 uint32 float64 bfloat16"
 # These only choose among other operators, so the vendor's choice stands.
 _CHOOSERS = ("scaled_dot_product_attention", "contiguous", "_copy_from_and_resize", "_pack_padded_sequence")
+# It pads its rows by a direct call, which the stub answers only in its prebuilt form.
+_GATHER = "c10d::allgather_"
 
 
 @cache
@@ -38,6 +40,7 @@ def install() -> VendorDriver:
             driver.replace(name, _torchs_autograd(name), "AutogradPrivateUse1", with_keyset=True)
     # Its batch sizes stay on the host.
     driver.replace("aten::_pack_padded_sequence", _torchs("aten::_pack_padded_sequence"))
+    driver.replace(_GATHER, _with_prebuilt_kernels(_GATHER), with_keyset=True)
     stub.connect(Collectives(dict(enumerate(getattr(torch, name) for name in _HCCL_DTYPES.split()))))
     refuse_cuda()
     watch_fused_optimizers()
@@ -50,6 +53,20 @@ def _torchs_autograd(name: str) -> Callable[..., Any]:
 
 def _torchs(name: str) -> Callable[..., Any]:
     return lambda *args: find_operator(name)._op_dk(DispatchKey.CompositeExplicitAutograd, *args)
+
+
+def _with_prebuilt_kernels(name: str) -> Callable[..., Any]:
+    vendors, options = torch.library.get_kernel(name, "PrivateUse1"), import_module("torch_npu").npu
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        compiles_online = not options.is_jit_compile_false()
+        options.set_compile_mode(jit_compile=False)
+        try:
+            return vendors.call_boxed(*args, **kwargs)
+        finally:
+            options.set_compile_mode(jit_compile=compiles_online)
+
+    return run
 
 
 def switch_card() -> None:
