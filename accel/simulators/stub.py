@@ -33,7 +33,7 @@ class Stub:
         self.library.accel_configure(name, device_count(), size, profile.generation)
 
     def launches(self) -> int:
-        """How often this thread has tried to run code on the card. It also forgets the last refusal's error."""
+        """How often this thread has tried to run code on the card. It also clears the last error."""
         return self.library.accel_launches()
 
     def objection(self, vendors_kernel: Callable[[], object]) -> Exception | None:

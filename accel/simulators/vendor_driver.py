@@ -52,7 +52,7 @@ _NO_KERNEL = frozenset(
 # Philox offsets move in fours.
 _DRAW = 4
 _LARGE = 2**26
-# What the vendors say of a tensor in the wrong place. torch_npu ends every error with a line that names a device.
+# What the vendors say of a tensor in the wrong place, before the trailer that torch_npu adds to every error.
 _MISPLACED = re.compile(r"device|cpu|cuda|npu (tensor|storage)", re.IGNORECASE)
 
 
@@ -159,7 +159,7 @@ class VendorDriver(Driver):
         compiling.run_graphs_eagerly()
 
     def refuse_launches(self, *keys: str) -> None:
-        """Keep the vendor's kernels under these keys as far as they launch nothing. Some never check a launch."""
+        """Keep the vendor's kernels under these keys where they launch nothing. Some never check a launch."""
         for key in keys:
             for qualified in registered(key):
                 if qualified.startswith("aten::") and not is_view(qualified):
