@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import import_module
+from typing import Any
 
 
 class AccelError(Exception):
@@ -41,3 +43,14 @@ def suggest(word: str, known: Iterable[str]) -> str:
     by_lower = {name.lower(): name for name in known}
     nearest = get_close_matches(word.lower()[:200], by_lower, n=1)
     return f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """An optional library, or an error that says how to install it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise SettingsError(
+            f"{purpose} needs {module}, which cannot be imported ({error}). "
+            f"Install it with: pip install 'accel-hal[{extra}]'"
+        ) from None

@@ -1,15 +1,17 @@
 """Text files as people save them, read in a stream. Whatever the encoding, lines end in "\\n"."""
 
 import codecs
-import gzip
 import os
 import re
+import sys
 import zlib
 from collections.abc import Iterator
+from importlib import import_module
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
-from accel.errors import DataError
+from accel.errors import AccelError, DataError, import_extra
 
 MAX_LINE = 16 * 2**20  # characters
 _BLOCK = 2**18
@@ -26,16 +28,31 @@ _OTHER_FORMATS = (
     (rb"PK\x03\x04", "a zip archive or an Office file. Unpack it, or save it as text or CSV"),
     (rb"\xd0\xcf\x11\xe0", "an Office file. Save it as text or CSV"),
     (rb"%PDF-\d", "a PDF file. Extract its text first"),
-    (rb"PAR1\x15", "a Parquet file. Convert it to JSON Lines or CSV"),
-    (rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd", "compressed, but not with gzip. Unpack it first"),
+    (rb"PAR1\x15|ARROW1\0", "a Parquet or Arrow file, which is read only as data, and only unpacked"),
     (rb"(?s:.{257})ustar[\0 ]", "a tar archive. Unpack it first"),
     (rb"version https://git-lfs", "a Git LFS pointer, not the file itself. Run `git lfs pull`"),
+)
+# Each way of packing: its first bytes, and the module that reads it. pzstd starts with a skippable frame.
+_PACKED = {
+    "gzip": (rb"\x1f\x8b", "gzip"),
+    "xz": (rb"\xfd7zXZ", "lzma"),
+    "bzip2": (rb"BZh\d1AY", "bz2"),
+    "zstd": (
+        rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
+        "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd",
+    ),
+}
+# UTF-8 that no Windows-1252 text has: a Latin letter ("Ã©", though "IRMÃ”" is a word), punctuation ("â€™"),
+# an emoji, or two characters of any script in a row.
+_SURELY_UTF8 = re.compile(
+    rb"[\xc2-\xc5][\x80-\xbf](?<![A-Z].[\x85\x92-\x94\xa0\xab\xbb])|\xe2[\x80-\x9f][\x80-\xbf]|\xf0\x9f"
+    rb"|(?:[\xc6-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}){2}"
 )
 _CONTROLS = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")
 
 
 class TextFile:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252, gzipped or not, with any line ending."""
+    """UTF-8, UTF-16, UTF-32 or Windows-1252, packed or not, with any line ending."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
@@ -80,21 +97,40 @@ class TextFile:
     def _blocks(self) -> Iterator[bytes]:
         try:
             with open(self.path, "rb") as file:
-                packed = file.peek(2)[:2] == b"\x1f\x8b"
-                stream = gzip.GzipFile(fileobj=file) if packed else file
-                while block := stream.read(_BLOCK):
+                head = file.peek(8)
+                packing = next((name for name, (magic, _) in _PACKED.items() if re.match(magic, head)), None)
+                for block in (
+                    self._unpacked(file, packing) if packing else iter(lambda: file.read(_BLOCK), b"")
+                ):
                     self.bytes_read = file.tell() if file.seekable() else 0
                     yield block
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise DataError(f"{self.path} is a damaged gzip file ({error}). Copy or pack it again.") from None
         except (OSError, ValueError) as error:
+            if isinstance(error, AccelError):
+                raise
             cause = getattr(error, "strerror", None) or error
             raise DataError(f"Cannot read {self.path}: {cause}. Check the path.") from None
+
+    def _unpacked(self, file: Any, packing: str) -> Iterator[bytes]:
+        name, options = _PACKED[packing][1], {}
+        if packing == "zstd":
+            library = import_extra(name, "zstd", f"Reading {self.path}")
+            # Large dumps are packed with `zstd --long=31`.
+            options = {"options": {library.DecompressionParameter.window_log_max: 31}}
+        else:
+            library = import_module(name)
+        own_error = getattr(library, "ZstdError", getattr(library, "LZMAError", zlib.error))
+        try:
+            with library.open(file, **options) as stream:
+                yield from iter(lambda: stream.read(_BLOCK), b"")
+        except (EOFError, OSError, own_error) as error:
+            raise DataError(
+                f"{self.path} is a damaged {packing} file ({error}). Copy or pack it again."
+            ) from None
 
     def _decoded(self) -> Iterator[str]:
         blocks = self._blocks()
         head = self._recognise(next(blocks, b""))
-        decoder = None
+        decoder, tail = None, b""
         for block in chain([head], filter(None, blocks), [None]):
             data = block or b""
             if self.encoding is None:
@@ -105,6 +141,9 @@ class TextFile:
                 ahead = next(blocks, b"")
                 data += ahead
                 self.encoding = self._eight_bit_encoding(data, at_end=len(ahead) < _BLOCK)
+            if self.encoding == "windows-1252":
+                self._refuse_utf8(tail, data)
+                tail = data[-8:]
             decoder = decoder or codecs.getincrementaldecoder(self.encoding)()
             try:
                 yield decoder.decode(data, final=block is None)
@@ -114,6 +153,16 @@ class TextFile:
                     f"byte 0x{error.object[error.start]:02X} is not valid {self.encoding.upper()}, which the "
                     "text before it is. Repair that line, or save the file as UTF-8",
                 ) from None
+
+    def _refuse_utf8(self, tail: bytes, data: bytes) -> None:
+        """`tail` is the end of the block before, which may have cut a character."""
+        for match in _SURELY_UTF8.finditer(tail + data):
+            if match.end() > len(tail):
+                raise self._error(
+                    data[: max(0, match.start() - len(tail))].decode("latin-1"),
+                    "is UTF-8, but other bytes of the file are Windows-1252, so it mixes encodings. "
+                    "`grep -naxv '.*'` lists the lines that are not UTF-8: repair those",
+                )
 
     def _recognise(self, head: bytes) -> bytes:
         """Set the encoding if the first block shows it, and return that block without its mark."""
@@ -156,7 +205,7 @@ class TextFile:
 
 
 def read_text(path: str | os.PathLike[str], limit_bytes: int) -> str:
-    """A whole small file. The limit is on its text as UTF-8, so a gzip bomb stops there too."""
+    """A whole small file. The limit is on its text as UTF-8, so a compression bomb stops there too."""
     pieces, size = [], 0
     for chunk in TextFile(path).chunks():
         size += len(chunk.encode())

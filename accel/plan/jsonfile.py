@@ -20,11 +20,14 @@ _STRUCTURE = re.compile(rf"{_STRING}|[\[\]{{}}]|,(?=\s*[\]}}])")
 
 def read_json(path: str | Path) -> dict[str, Any]:
     """The object in a config file."""
+    return parse_json(config_text(path), str(path))
+
+
+def config_text(path: str | Path) -> str:
     try:
-        text = read_text(path, MAX_BYTES)
+        return read_text(path, MAX_BYTES)
     except DataError as error:
         raise SettingsError(str(error)) from None
-    return parse_json(text, str(path))
 
 
 def parse_json(text: str, name: str) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from enum import IntEnum
 from typing import Any
 
 from accel.errors import SettingsError
+from accel.plan.configfile import read_config
 from accel.plan.ds_config.reader import read_deepspeed_config
 from accel.plan.ds_config.section import DeepSpeedConfig
-from accel.plan.jsonfile import read_json
 from accel.plan.settings import Settings
 from accel.plan.values import FIELDS, checked, flag, setting_name, shown
 
@@ -100,7 +100,7 @@ def resolve(
 
 
 def _read_config(path: str) -> dict[str, tuple[Any, Source]]:
-    content = read_json(path)
+    content = read_config(path)
     if {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"} & content.keys():
         raise SettingsError(f"{path} is a DeepSpeed config. Pass it as --deepspeed-config.")
     config = _checked(content, path)

@@ -49,6 +49,15 @@ class Settings:
     tokenizer: str | None = _setting(None, "data", "bytes, chars, or a Hugging Face name or folder")
     text_column: str = _setting("text", "data", "the column or key that holds the text")
     label_column: str = _setting("label", "data", "the column or key that holds the label")
+    valid_data: tuple[str, ...] = _setting((), "data", "files, folders or globs to validate on")
+    test_data: tuple[str, ...] = _setting((), "data", "files, folders or globs to test on")
+    file_splits: bool = _setting(True, "data", "take files named train, validation and test as those parts")
+    token_type: str | None = _setting(
+        None,
+        "data",
+        "type of the ids in flat .bin files (default uint16)",
+        choices=("uint8", "uint16", "int32", "uint32", "int64"),
+    )
 
     batch: int | None = _setting(None, "training", "rows in a step, over all ranks", least=1)
     micro_batch: int | None = _setting(None, "training", "rows in one forward pass on one rank", least=1)
@@ -151,5 +160,5 @@ class Settings:
     wandb_group: str | None = _setting(None, "run", "wandb group, with one run per rank")
     wandb_team: str | None = _setting(None, "run", "wandb team")
 
-    config: str | None = _setting(None, "files", "a JSON file of these settings")
+    config: str | None = _setting(None, "files", "a JSON, YAML or TOML file of these settings")
     deepspeed_config: str | Mapping[str, Any] | None = _setting(None, "files", "a DeepSpeed config file")

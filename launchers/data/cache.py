@@ -2,21 +2,29 @@
 
 import hashlib
 import json
+import mmap
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from accel.errors import DataError
+from accel.errors import DataError, SettingsError
 
-FORMAT = 1  # raise it when the same files would give other entries
+FORMAT = 2  # raise it when the same files would give other entries
+LIMIT_VARIABLE = "ACCEL_CACHE_GB"
+DEFAULT_LIMIT_GB = 50
 _REMEMBER_ABOVE = 64 * 2**20
+_INDEX = "entry.json"
+
+# An entry's files by name, mapped into memory, and the facts that its builder returned.
+Entry = tuple[dict[str, Any], dict[str, Any]]
 
 
 def cache_folder() -> Path:
@@ -25,10 +33,8 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "accel" / "data"
 
 
-def cached(
-    paths: list[Path], recipe: list[Any], build: Callable[[Path], dict[str, Any]]
-) -> tuple[Path, dict[str, Any]]:
-    """The folder that `build` filled for these files' content and this recipe, and the facts it returned."""
+def cached(paths: list[Path], recipe: list[Any], build: Callable[[Path], dict[str, Any]]) -> Entry:
+    """What `build` made of these files' content and this recipe. It stays while its files are mapped."""
     before = [_state(path) for path in paths]
 
     def build_from_unchanged(folder: Path) -> dict[str, Any]:
@@ -64,15 +70,20 @@ def progress_bar(action: str, total_bytes: int) -> "tqdm[Any]":
     )
 
 
-def _entry(key: list[Any], build: Callable[[Path], dict[str, Any]]) -> tuple[Path, dict[str, Any]]:
+def _entry(key: list[Any], build: Callable[[Path], dict[str, Any]]) -> Entry:
     folder = cache_folder() / hashlib.sha256(json.dumps([FORMAT, key]).encode()).hexdigest()[:32]
-    if (facts := _facts_if_whole(folder)) is not None:
-        return folder, facts
+    limit = _limit_bytes()
+    if entry := _open_if_whole(folder):
+        return entry
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            facts = _facts_if_whole(folder)
-            return folder, _build_whole(folder, build) if facts is None else facts
+            if entry := _open_if_whole(folder):
+                return entry
+            entry = _build_whole(folder, build)
+            if entry[0]:
+                _evict(limit, folder)
+            return entry
     except OSError as error:
         raise DataError(
             f"Cannot write the token cache in {folder.parent}: {error.strerror or error}. "
@@ -80,30 +91,77 @@ def _entry(key: list[Any], build: Callable[[Path], dict[str, Any]]) -> tuple[Pat
         ) from None
 
 
-def _build_whole(folder: Path, build: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
+def _build_whole(folder: Path, build: Callable[[Path], dict[str, Any]]) -> Entry:
     partial = folder.with_suffix(".partial")
     for stale in (partial, folder):
         shutil.rmtree(stale, ignore_errors=True)
     partial.mkdir()
     try:
         facts = build(partial)
-        sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
-        (partial / "entry.json").write_text(json.dumps({"sizes": sizes, "facts": facts}))
-        for name in sizes:
+        names = os.listdir(partial)
+        for name in names:
             with open(partial / name, "rb+") as file:
                 os.fsync(file.fileno())
         partial.rename(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
-    return facts
+    digests = {name: content_digest(folder / name) for name in names}
+    (folder / _INDEX).write_text(json.dumps({"digests": digests, "facts": facts}))
+    return {name: _map(folder / name) for name in names}, facts
 
 
-def _facts_if_whole(folder: Path) -> dict[str, Any] | None:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        entry = json.loads((folder / "entry.json").read_bytes())
-        if all((folder / name).stat().st_size == size for name, size in entry["sizes"].items()):
-            return entry["facts"]
+def _open_if_whole(folder: Path) -> Entry | None:
+    with suppress(OSError, ValueError, KeyError, TypeError, DataError):
+        index = json.loads((folder / _INDEX).read_bytes())
+        files = {name: _map(folder / name) for name in index["digests"]}
+        if all(content_digest(folder / name) == digest for name, digest in index["digests"].items()):
+            with suppress(OSError):  # A cache may be read-only.
+                os.utime(folder)
+            return files, index["facts"]
     return None
+
+
+def _map(path: Path) -> Any:
+    """The map keeps the open file, and with it a shared lock that marks the entry as in use."""
+    with open(path, "rb") as file:
+        with suppress(OSError):
+            _lock(file, exclusive=False)
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
+
+
+def _lock(file: Any, exclusive: bool) -> None:
+    if sys.platform != "win32":  # Windows itself refuses to remove a mapped file.
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
+
+
+def _limit_bytes() -> float:
+    text = os.environ.get(LIMIT_VARIABLE) or str(DEFAULT_LIMIT_GB)
+    with suppress(ValueError):
+        if float(text) >= 0:
+            return float(text) * 1e9
+    raise SettingsError(f"{LIMIT_VARIABLE} is a number of gigabytes, such as 50, not {text[:40]!r}.")
+
+
+def _evict(limit: float, spared: Path) -> None:
+    """Remove the entries that were used longest ago, until the rest fit or all of them are in use."""
+    entries = []
+    for folder in spared.parent.iterdir():
+        with suppress(OSError):
+            if re.fullmatch(r"[0-9a-f]{32}(\.partial)?", folder.name):
+                entries.append(
+                    (folder.stat().st_mtime_ns, sum(f.stat().st_size for f in folder.iterdir()), folder)
+                )
+    total = sum(size for _, size, _ in entries)
+    for _, size, folder in sorted(entries):
+        if total > limit and folder.stem != spared.name:
+            with suppress(OSError, Timeout), ExitStack() as held:
+                held.enter_context(FileLock(folder.with_suffix(".lock"), timeout=0))
+                for path in folder.iterdir():
+                    _lock(held.enter_context(open(path, "rb+")), exclusive=True)
+                shutil.rmtree(folder)
+                total -= size
 
 
 def _state(path: Path) -> tuple[int, int, int]:

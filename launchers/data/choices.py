@@ -1,39 +1,73 @@
 """What can be settled before anything is tokenised: the task, each file's use, and the tokenizer."""
 
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 
 from accel.errors import DataError
-from accel.launchers.data.corpus import alphabet
-from accel.launchers.data.sources import find_files, is_table, is_token_file
-from accel.launchers.data.token_files import open_token_file
+from accel.launchers.data.corpus import NO_LABEL, alphabet
+from accel.launchers.data.formats import is_table, is_token_file
+from accel.launchers.data.sources import describe
+from accel.launchers.data.splits import Files, find_parts
+from accel.launchers.data.tables import NoColumnError, read_table
+from accel.launchers.data.token_files import open_token_files
 from accel.launchers.data.tokenizer import Bytes, Chars, Ids, Tokenizer
 from accel.launchers.data.tokenizer_files import NoTokenizerError, load_tokenizer
 from accel.plan.settings import Settings
+from accel.textfiles import TextFile
 
 _MASKED_TASKS = ("mlm", "pretrain", "multitask")
 _MAX_UNNAMED_VOCABULARY = 2**20
 
 
-def files_for_task(settings: Settings) -> tuple[str, list[Path], list[Path]]:
-    """The task, the files that it reads as running text, and those that it reads as labelled rows."""
+@dataclass(frozen=True)
+class Selection:
+    task: str
+    corpus: Files  # read as running text
+    tables: Files  # read as rows
+    notes: list[str]
+
+
+def every(files: Files) -> list[Path]:
+    return [*chain.from_iterable(files.values())]
+
+
+def select_files(settings: Settings) -> Selection:
     task = settings.task or ("mlm" if settings.model == "bert" else "lm")
-    paths = find_files(settings.data)
-    if task in ("classify", "regress"):
-        return task, [], paths
-    if task != "multitask":
-        return task, paths, []
-    corpus, tables = [path for path in paths if not is_table(path)], [*filter(is_table, paths)]
-    if not corpus or not tables:
+    files, notes = find_parts(settings)
+
+    def holds_rows(path: Path) -> bool:
+        return task in ("classify", "regress") or (
+            task == "multitask" and is_table(path, settings.text_column)
+        )
+
+    corpus = {part: [path for path in paths if not holds_rows(path)] for part, paths in files.items()}
+    tables = {part: [*filter(holds_rows, paths)] for part, paths in files.items()}
+    if task == "multitask" and not (corpus["train"] and tables["train"]):
         raise DataError(
             "--task multitask mixes running text with labelled rows. Give --data at least one text or token "
             "file and one table (.jsonl, .csv or .tsv)."
         )
-    return task, corpus, tables
+    # Benchmarks publish their test rows without the answers.
+    if not settings.test_data and (
+        hidden := [path for path in tables["test"] if _unlabelled(path, settings)]
+    ):
+        tables["test"] = [path for path in tables["test"] if path not in hidden]
+        notes.append(f"{describe(hidden)} has no labels, so it is left out.")
+    return Selection(task, corpus, tables, notes)
 
 
-def choose_tokenizer(settings: Settings) -> tuple[Tokenizer, list[str]]:
+def _unlabelled(path: Path, settings: Settings) -> bool:
+    columns = [settings.text_column, settings.label_column]
+    with suppress(NoColumnError):
+        return all(cells[1].strip() in NO_LABEL for _, cells in read_table(TextFile(path), columns))
+    return any(islice(read_table(TextFile(path), columns[:1]), 1))
+
+
+def choose_tokenizer(settings: Settings, selection: Selection) -> tuple[Tokenizer, list[str]]:
     """The tokenizer and notes on the choice. `chars` reads the text once for its alphabet."""
-    task, corpus, tables = files_for_task(settings)
+    task, corpus, tables = selection.task, every(selection.corpus), every(selection.tables)
     inherited, notes = _inherited(settings), []
     # A model trained on `chars` knows its own alphabet, which the new text would number differently.
     if inherited and settings.tokenizer in (None, inherited.name):
@@ -50,9 +84,14 @@ def choose_tokenizer(settings: Settings) -> tuple[Tokenizer, list[str]]:
                 f"{settings.from_} holds no tokenizer, so {tokenizer.name} is used. "
                 "Name its own with --tokenizer."
             )
-        elif isinstance(tokenizer, Ids):
+        elif not settings.tokenizer and any(map(is_token_file, corpus)):
             notes.append(
-                "No --tokenizer was given, so the vocabulary is the token files' ids, up to their largest."
+                "No --tokenizer was given, so the token files' ids have no text. "
+                + (
+                    "The vocabulary ends at the largest, and `accel generate` reads and writes numbers."
+                    if isinstance(tokenizer, Ids)
+                    else "They are taken for bytes."
+                )
             )
     missing = [role for role in ("mask", "cls", "sep") if role not in tokenizer.special]
     if task in _MASKED_TASKS and missing:
@@ -79,8 +118,10 @@ def _same_ids(one: Tokenizer, other: Tokenizer) -> bool:
 def _new(settings: Settings, marked: bool, corpus: list[Path], tables: list[Path]) -> Tokenizer:
     name, token_files = settings.tokenizer, [*filter(is_token_file, corpus)]
     if name is None and token_files:
-        largest = max(open_token_file(path)[1] for path in token_files)
-        if 256 <= largest < _MAX_UNNAMED_VOCABULARY:
+        largest = max(open_token_files(token_files, settings.token_type)[1])
+        # nanoGPT numbers characters, and keeps their table in a pickle, which could run code if opened.
+        characters = token_files[0].with_name("meta.pkl").exists()
+        if (characters or largest >= 256) and largest < _MAX_UNNAMED_VOCABULARY:
             return Ids(largest + 1, marked)
     if name in (None, "bytes"):
         return Bytes(marked)
@@ -91,5 +132,6 @@ def _new(settings: Settings, marked: bool, corpus: list[Path], tables: list[Path
             f"--tokenizer chars needs text, and {token_files[0]} holds ids. "
             "Leave --tokenizer out, or name the one that made it."
         )
-    texts = [path for path in corpus if not is_table(path)]
-    return Chars(alphabet(texts, [*filter(is_table, corpus), *tables], settings.text_column), marked)
+    column = settings.text_column
+    texts, rows = ([path for path in corpus if is_table(path, column) == kind] for kind in (False, True))
+    return Chars(alphabet(texts, rows + tables, column), marked)

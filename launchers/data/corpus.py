@@ -12,13 +12,14 @@ import numpy as np
 
 from accel.errors import DataError
 from accel.launchers.data.cache import cached, progress_bar
+from accel.launchers.data.formats import column_names, is_table
 from accel.launchers.data.labels import LabelColumn
-from accel.launchers.data.sources import is_table
-from accel.launchers.data.tables import read_table
-from accel.launchers.data.token_files import Tokens, map_file
+from accel.launchers.data.tables import place_in, read_table
+from accel.launchers.data.token_files import Tokens
 from accel.launchers.data.tokenizer import Tokenizer, code_points
 from accel.textfiles import TextFile
 
+NO_LABEL = ("", "NaN", "#N/A")
 _BATCH = 2**18  # characters of table rows tokenised at once
 T = TypeVar("T")
 
@@ -65,9 +66,10 @@ class _Pass:
                 continue
             if len(columns) > 1:
                 cells = [cell.strip() for cell in cells]
-                if not cells[1]:
+                if cells[1] in NO_LABEL:
                     raise DataError(
-                        f"{file.path}, line {line}: {columns[1]!r} is empty. Label the row or remove it."
+                        f"{place_in(file.path)} {line}: {columns[1]!r} is {cells[1] or 'empty'}, so the "
+                        "label is missing. Label the row or remove it."
                     )
             self.digest.update(cells[0].encode() + b"\0")
             batch.append((line, cells))
@@ -119,10 +121,17 @@ def tokenise_text(paths: list[Path], tokenizer: Tokenizer, text_column: str) -> 
                     _append(out, ids.astype(tokenizer.dtype, copy=False))
         return reading.facts()
 
-    recipe = ["text", tokenizer.fingerprint(), [is_table(path) and text_column for path in paths]]
-    folder, facts = cached(paths, recipe, build)
-    tokens = Tokens.join(map_file(folder / "tokens.bin", tokenizer.dtype))
-    return Tokenised(tokens, facts["digest"], _notes(paths, facts))
+    tables = [is_table(path, text_column) for path in paths]
+    recipe = ["text", tokenizer.fingerprint(), [table and text_column for table in tables]]
+    files, facts = cached(paths, recipe, build)
+    notes = [
+        f"{path} looks like a table, but has no column {text_column!r}, so it is read as running text. "
+        "Name the column with --text-column."
+        for path, table in zip(paths, tables, strict=True)
+        if not table and column_names(path)
+    ]
+    tokens = Tokens.join(np.frombuffer(files["tokens.bin"], tokenizer.dtype))
+    return Tokenised(tokens, facts["digest"], _notes(paths, facts) + notes[:5])
 
 
 def _append(out: BinaryIO, ids: np.ndarray) -> None:
@@ -139,7 +148,7 @@ def _documents(
 ) -> Iterator[np.ndarray]:
     """A file's ids. The end-of-text token goes between documents; without one, a newline between rows."""
     between = [] if tokenizer.eos_id is None else [tokenizer.eos_id, *tokenizer.opening]
-    if not is_table(file.path):
+    if not is_table(file.path, text_column):
         yield np.array(between * follows, np.int64)
         yield from tokenizer.encode_chunks(reading.chunks(file))
         return
@@ -171,12 +180,12 @@ def tokenise_rows(paths: list[Path], tokenizer: Tokenizer, text_column: str, lab
         np.cumsum(lengths, dtype="<i8").tofile(folder / "bounds.bin")
         return {**reading.facts(), "columns": columns}
 
-    folder, facts = cached(paths, ["rows", tokenizer.fingerprint(), text_column, label_column], build)
+    files, facts = cached(paths, ["rows", tokenizer.fingerprint(), text_column, label_column], build)
     return Tokenised(
-        Tokens.join(map_file(folder / "tokens.bin", tokenizer.dtype)),
+        Tokens.join(np.frombuffer(files["tokens.bin"], tokenizer.dtype)),
         facts["digest"],
         _notes(paths, facts),
-        map_file(folder / "bounds.bin", "<i8"),
+        np.frombuffer(files["bounds.bin"], "<i8"),
         [LabelColumn(path, **column) for path, column in zip(paths, facts["columns"], strict=True)],
     )
 

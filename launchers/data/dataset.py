@@ -2,25 +2,26 @@
 
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from accel.errors import DataError
-from accel.launchers.data.cache import content_digest
-from accel.launchers.data.choices import choose_tokenizer, files_for_task
+from accel.launchers.data.choices import choose_tokenizer, every, select_files
 from accel.launchers.data.corpus import Tokenised, tokenise_rows, tokenise_text
+from accel.launchers.data.formats import is_token_file
 from accel.launchers.data.labels import class_ids
-from accel.launchers.data.sources import describe, is_token_file
-from accel.launchers.data.token_files import Tokens, open_token_file
+from accel.launchers.data.sources import describe
+from accel.launchers.data.splits import PARTS, Files
+from accel.launchers.data.token_files import Tokens, open_token_files
 from accel.launchers.data.tokenizer import Tokenizer
 from accel.plan.settings import Settings
 
-PARTS = ("train", "valid", "test")
+_Sized = TypeVar("_Sized", bound=Sized)
 
 
 @dataclass(frozen=True)
@@ -60,26 +61,37 @@ class Dataset:
         return f"{self.name}: {_sizes(self)} (train / valid / test), {vocabulary}"
 
 
-def load_data(settings: Settings) -> Dataset:
-    task, corpus, tables = files_for_task(settings)
-    tokenizer, notes = choose_tokenizer(settings)
-    data, digest = Dataset(task, describe(corpus + tables), tokenizer, notes), hashlib.sha256()
-    if corpus:
-        text = _read_corpus(corpus, tokenizer, settings.text_column)
-        spans = split(len(text.tokens), settings.split, 2, describe(corpus), "tokens")
-        data.text = {part: text.tokens.part(span) for part, span in spans.items()}
+def load_data(settings: Settings, split_was_given: bool = False) -> Dataset:
+    """Where any part comes as files, the others are cut from the training files only on request."""
+    selection = select_files(settings)
+    corpus, tables = selection.corpus, selection.tables
+    tokenizer, notes = choose_tokenizer(settings, selection)
+    name = describe(every(corpus) + every(tables))
+    data, digest = Dataset(selection.task, name, tokenizer, selection.notes + notes), hashlib.sha256()
+    from_files = [part for part in PARTS[1:] if corpus[part] or tables[part]]
+    shares = _shares(settings.split, from_files, split_was_given, data.notes)
+    for part, paths in corpus.items():
+        if not paths:
+            continue
+        text = _read_corpus(paths, tokenizer, settings)
+        if part == "train":
+            spans = split(len(text.tokens), shares, 2, describe(paths), "tokens")
+            data.text = {part: text.tokens.part(span) for part, span in spans.items()}
+        else:
+            data.text[part] = _not_empty(text.tokens, paths)
+            digest.update(part.encode())
         data.notes += text.notes
         digest.update(f"{text.digest} {len(text.tokens) * (tokenizer.eos_id is not None)}".encode())
-    if tables:
-        rows = tokenise_rows(tables, tokenizer, settings.text_column, settings.label_column)
+    if every(tables):
+        rows = tokenise_rows(every(tables), tokenizer, settings.text_column, settings.label_column)
         data.notes += rows.notes
-        _add_rows(data, rows, settings.split)
+        _add_rows(data, rows, tables, shares)
         digest.update(rows.digest.encode())
-        for part in (*data.classes.values(), *data.scores.values()):
-            digest.update(part.targets.tobytes())
+        for labelled in (*data.classes.values(), *data.scores.values()):
+            digest.update(labelled.targets.tobytes() + b"|" * bool(from_files))
     data.identity = {
-        "task": task,
-        "split": [round(100 * share / sum(settings.split), 6) for share in settings.split],
+        "task": data.task,
+        "split": [round(100 * share / sum(shares), 6) for share in shares],
         "tokenizer": {
             "is": f"{tokenizer.name} ({tokenizer.vocab_size:,} tokens)",
             "sha256": tokenizer.fingerprint(),
@@ -126,49 +138,84 @@ def split(size: int, shares: Sequence[float], least: int, name: str, unit: str) 
     )
 
 
-def _read_corpus(paths: list[Path], tokenizer: Tokenizer, text_column: str) -> Tokenised:
-    if not any(map(is_token_file, paths)):
-        return tokenise_text(paths, tokenizer, text_column)
-    arrays = []
-    for path in paths:
-        if not is_token_file(path):
-            raise DataError(
-                f"--data mixes token files with {path}, which is not one. Give only .bin files, or none."
-            )
-        ids, largest = open_token_file(path)
+def _shares(asked: Sequence[float], from_files: list[str], given: bool, notes: list[str]) -> Sequence[float]:
+    """How the training files are cut."""
+    if not from_files:
+        return asked
+    shares = [
+        share if part == "train" or (given and part not in from_files) else 0
+        for part, share in zip(PARTS, asked, strict=True)
+    ]
+    if given and shares != list(asked):
+        notes.append(f"--split cuts nothing for {' and '.join(from_files)}, which the files give.")
+    if not given and "valid" not in from_files:
+        notes.append("No file holds a validation part. --split 95 5 0 would cut one from the training data.")
+    return shares
+
+
+def _not_empty(part: _Sized, paths: list[Path]) -> _Sized:
+    if not len(part):
+        raise DataError(
+            f"{describe(paths)} is empty, so there is nothing to evaluate. Fill it, or remove it."
+        )
+    return part
+
+
+def _read_corpus(paths: list[Path], tokenizer: Tokenizer, settings: Settings) -> Tokenised:
+    others = [path for path in paths if not is_token_file(path)]
+    if len(others) == len(paths):
+        return tokenise_text(paths, tokenizer, settings.text_column)
+    if others:
+        raise DataError(
+            f"--data mixes token files with {others[0]}, which is not one. Give only .bin files, or none."
+        )
+    files, largest_ids = open_token_files(paths, settings.token_type)
+    for path, largest in zip(paths, largest_ids, strict=True):
         if largest >= tokenizer.vocab_size:
             raise DataError(
                 f"{path} holds the token id {largest:,}, but the tokenizer {tokenizer.name} has only "
-                f"{tokenizer.vocab_size:,} tokens. Name the one that made the file with --tokenizer."
+                f"{tokenizer.vocab_size:,} tokens. Name the one that made the file with --tokenizer, "
+                "and the ids' type with --token-type."
             )
-        arrays.append(ids)
-    return Tokenised(Tokens.join(*arrays), " ".join(map(content_digest, paths)), [])
+    return Tokenised(Tokens.join(*files), " ".join(file.identity for file in files), [])
 
 
-def _add_rows(data: Dataset, rows: Tokenised, shares: Sequence[float]) -> None:
+def _add_rows(data: Dataset, rows: Tokenised, tables: Files, shares: Sequence[float]) -> None:
+    parts = [part for part, paths in tables.items() for _ in paths]
     scored = [
         data.task == "regress" or (data.task == "multitask" and column.holds_scores())
         for column in rows.labels
     ]
-    row_is_scored = np.repeat(scored, [len(column.values) for column in rows.labels])
+    lengths = [len(column.values) for column in rows.labels]
     for kind in sorted(set(scored)):
-        columns = [column for column, is_scored in zip(rows.labels, scored, strict=True) if is_scored == kind]
-        name, chosen = describe([column.path for column in columns]), row_is_scored == kind
-        spans = split(int(chosen.sum()), shares, 1, name, "rows")
+        own = [place for place, is_scored in enumerate(scored) if is_scored == kind]
+        columns, chosen = [rows.labels[place] for place in own], np.repeat(scored, lengths) == kind
+        name = describe([column.path for column in columns])
+        sizes = {part: sum(lengths[place] for place in own if parts[place] == part) for part in PARTS}
+        spans, start = split(sizes["train"], shares, 1, name, "rows"), sizes["train"]
+        for part in PARTS[1:]:
+            if paths := [rows.labels[place].path for place in own if parts[place] == part]:
+                spans[part] = _not_empty(range(start, start + sizes[part]), paths)
+                start += sizes[part]
         if kind:
             targets = np.concatenate([column.scores() for column in columns])
         else:
             data.labels, targets, notes = class_ids(columns)
-            data.notes += notes + _check_classes(name, data.labels, targets[: len(spans["train"])])
+            is_cut = any(shares[1:]) or start == sizes["train"]
+            data.notes += notes + _check_classes(name, data.labels, targets[: len(spans["train"])], is_cut)
         whole = Rows(rows.tokens, rows.bounds[:-1][chosen], np.diff(rows.bounds)[chosen], targets)
         (data.scores if kind else data.classes).update(
             {part: whole.part(span) for part, span in spans.items()}
         )
 
 
-def _check_classes(name: str, labels: tuple[str, ...], trained: np.ndarray) -> list[str]:
+def _check_classes(name: str, labels: tuple[str, ...], trained: np.ndarray, is_cut: bool) -> list[str]:
     counts = np.bincount(trained, minlength=len(labels))
-    advice = "The parts are cut in file order, so shuffle a file that is sorted by label."
+    advice = (
+        "The parts are cut in file order, so shuffle a file that is sorted by label."
+        if is_cut
+        else "Check that all files spell the labels alike."
+    )
     if np.count_nonzero(counts) < 2:
         raise DataError(
             f"Every training row of {name} has the label {labels[trained[0]][:40]!r}. "
@@ -177,7 +224,7 @@ def _check_classes(name: str, labels: tuple[str, ...], trained: np.ndarray) -> l
     notes = []
     if unseen := [label[:40] for label, count in zip(labels, counts, strict=True) if not count]:
         notes.append(f"{len(unseen):,} of the classes, such as {unseen[0]!r}, have no training row. {advice}")
-    elif len(trained) > 10 * len(labels) and np.count_nonzero(np.diff(trained)) < len(labels):
+    elif is_cut and len(trained) > 10 * len(labels) and np.count_nonzero(np.diff(trained)) < len(labels):
         notes.append(f"{name} is sorted by label, so validation will not see every class. {advice}")
     if len(labels) > max(20, len(trained) / 2):
         notes.append(

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from accel.errors import DataError
+from accel.launchers.data.tables import place_in
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 may be a thousand or about one
@@ -54,7 +55,9 @@ class LabelColumn:
         return "."
 
     def _error(self, row: int, cause: str) -> DataError:
-        return DataError(f"{self.path}, line {self.lines[row]}: the label {self.values[row][:40]!r} {cause}.")
+        return DataError(
+            f"{place_in(self.path)} {self.lines[row]}: the label {self.values[row][:40]!r} {cause}."
+        )
 
 
 def class_ids(columns: Sequence[LabelColumn]) -> tuple[tuple[str, ...], np.ndarray, list[str]]:

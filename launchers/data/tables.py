@@ -1,15 +1,18 @@
-"""JSON Lines, CSV and TSV, as programs and spreadsheets write them, one record at a time."""
+"""JSON Lines, CSV, TSV, Parquet and Arrow, as programs and spreadsheets write them, one record at a time."""
 
 import csv
 import json
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from accel.errors import DataError, suggest
-from accel.launchers.data.sources import suffix
+from accel.launchers.data.columnar import read_rows
+from accel.launchers.data.formats import JSON_SUFFIXES, columnar_format, plain_name, suffix
 from accel.textfiles import MAX_LINE, TextFile, read_text
 
 HEADER_WITHIN = 50  # lines
@@ -21,25 +24,41 @@ _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 Record = tuple[int, list[str]]  # the line it starts on, and the wanted cells
 
 
+class NoColumnError(DataError):
+    """A table lacks a column that was asked for."""
+
+
 def read_table(file: TextFile, columns: Sequence[str]) -> Iterator[Record]:
     """`columns` is the text column, then the label column if wanted. An empty or null cell gives ""."""
+    if columnar_format(file.path):
+        rows = read_rows(file, lambda names: [names[at] for at in _locate(str(file.path), names, columns)])
+        return _object_records(file, rows, columns)
     head = list(islice(file.lines(), HEADER_WITHIN))
-    start = "".join(line.strip()[:20] for line in head)
-    if re.match(r"\[\s*\{", start):
-        return _json_records(file, _array_items(file), columns)
-    if start.startswith("{") or suffix(file.path) in (".jsonl", ".ndjson", ".json") or not start:
-        return _json_records(file, _line_items(file), columns)
+    if items := _json_items(file, head):
+        return _object_records(file, items, columns)
     return _separated_records(file, _find_header(file, head, columns))
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name).casefold() or name
+def place_in(path: Path) -> str:
+    """What goes before a record's number in a message."""
+    return f"{path}, {'row' if columnar_format(path) else 'line'}"
+
+
+def _json_items(file: TextFile, head: list[str]) -> Iterator[tuple[int, Any]] | None:
+    start = "".join(line.strip()[:20] for line in head)
+    if re.match(r"\[\s*\{", start):
+        return _array_items(file)
+    return (
+        _line_items(file)
+        if start.startswith("{") or suffix(file.path) in JSON_SUFFIXES or not start
+        else None
+    )
 
 
 def _find(column: str, names: Sequence[str]) -> list[int]:
     """Where a column is: spelled exactly if possible, else ignoring case, spaces and punctuation."""
     exact = [place for place, name in enumerate(names) if name == column]
-    return exact or [place for place, name in enumerate(names) if _plain(name) == _plain(column)]
+    return exact or [place for place, name in enumerate(names) if plain_name(name) == plain_name(column)]
 
 
 def _locate(where: str, names: Sequence[str], columns: Sequence[str]) -> list[int]:
@@ -48,7 +67,7 @@ def _locate(where: str, names: Sequence[str], columns: Sequence[str]) -> list[in
         found = _find(column, names)
         if not found:
             shown = ", ".join(repr(name[:30]) for name in names[:12])
-            raise DataError(
+            raise NoColumnError(
                 f"{where}: no column is called {column!r}; there are {shown or 'none'}. "
                 f"Name the right one with {flag}.{suggest(column, names)}"
             )
@@ -92,25 +111,33 @@ def _bad_json(file: TextFile, line: int, error: Exception) -> DataError:
     )
 
 
-def _json_records(
+def _object_records(
     file: TextFile, items: Iterator[tuple[int, Any]], columns: Sequence[str]
 ) -> Iterator[Record]:
+    before_number = place_in(file.path)
     for line, item in items:
-        where = f"{file.path}, line {line}"
+        where = f"{before_number} {line}"
         if not isinstance(item, dict):
             raise DataError(f'{where}: not a JSON object. Write each record as {{"{columns[0]}": ...}}.')
         keys = list(item)
         yield (
             line,
-            [_json_cell(where, keys[place], item[keys[place]]) for place in _locate(where, keys, columns)],
+            [cell_text(where, keys[place], item[keys[place]]) for place in _locate(where, keys, columns)],
         )
 
 
-def _json_cell(where: str, key: str, value: Any) -> str:
+def cell_text(where: str, key: str, value: Any) -> str:
     if isinstance(value, list | dict):
         raise DataError(f"{where}: {key!r} holds a list or an object. Give one string or number.")
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas writes NaN for none
+        return ""
+    if isinstance(value, bytes):
+        try:
+            value = value.decode()
+        except UnicodeDecodeError:
+            raise DataError(f"{where}: {key!r} holds bytes that are not UTF-8. Give text.") from None
     if not isinstance(value, str):
-        return "" if value is None else json.dumps(value)
+        return json.dumps(value) if isinstance(value, int | float) else str(value)
     try:
         value.encode()
     except UnicodeEncodeError as error:

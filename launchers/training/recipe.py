@@ -68,7 +68,7 @@ class Recipe:
 
     def read_data(self) -> tuple[Dataset, ModelBuilder]:
         """The data, and the model for its vocabulary and labels."""
-        data = load_data(self.settings)
+        data = load_data(self.settings, self.request.asked("split"))
         tokenizer = data.tokenizer
         builder = model_builder(
             self.settings,

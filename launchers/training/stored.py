@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from accel.errors import SettingsError
+from accel.launchers.data.sources import anchored
 from accel.launchers.flags import TRAIN_DEFAULTS
 from accel.launchers.training.folder import RunFolder
 from accel.plan.jsonfile import read_json
@@ -12,6 +14,7 @@ from accel.plan.plan import Plan
 from accel.plan.resolve import Precedence, Request, resolve
 from accel.plan.values import FIELDS
 
+_BYTES = {"kind": "bytes", "name": "bytes"}
 _FILES = ("config", "deepspeed_config")
 # What belongs to one machine or one start, and not to the run.
 _FORGOTTEN = {
@@ -37,8 +40,19 @@ def resolve_run(given: Mapping[str, Any]) -> Request:
     folder = RunFolder(request.settings.out)
     if not folder.is_run() or not folder.has_progress():
         return request
-    stored = {name: value for name, value in folder.stored_settings().items() if not request.asked(name)}
+    stored = {name: value for name, value in _completed(folder).items() if not request.asked(name)}
     return resolve({**stored, **given}, TRAIN_DEFAULTS)
+
+
+def _completed(folder: RunFolder) -> dict[str, Any]:
+    """The first release joined all files, and took all small ids for bytes. Its runs go on that way."""
+    stored = folder.stored_settings()
+    if "file_splits" in stored:
+        return stored
+    with suppress(SettingsError):
+        if "from_" not in stored and read_json(folder.path / "tokenizer_config.json").get("accel") == _BYTES:
+            stored.setdefault("tokenizer", "bytes")
+    return {**stored, "file_splits": False}
 
 
 def settings_to_store(request: Request, plan: Plan) -> dict[str, Any]:
@@ -50,7 +64,10 @@ def settings_to_store(request: Request, plan: Plan) -> dict[str, Any]:
     }
     # The batch may have come from the micro-batch and the number of ranks, which are forgotten.
     stored |= {"batch": plan.settings.batch, "steps": plan.settings.steps}
-    stored["data"] = [os.path.abspath(os.path.expanduser(path)) for path in settings.data]
+    stored["file_splits"] = settings.file_splits
+    for name in ("data", "valid_data", "test_data"):
+        if patterns := getattr(settings, name):
+            stored[name] = [*map(anchored, patterns)]
     for name in ("from_", "tokenizer"):
         if name in stored and stored[name] not in ("bytes", "chars") and os.path.exists(stored[name]):
             stored[name] = os.path.abspath(stored[name])

@@ -1,10 +1,18 @@
+import bz2
 import codecs
 import gzip
+import lzma
+import sys
 
 import numpy as np
 
 from accel.launchers.data.dataset import load_data
 from accel.plan.settings import Settings
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 # The ways in which one text may have been saved.
 SAVED_AS = {
@@ -20,12 +28,16 @@ SAVED_AS = {
     "doubled returns": lambda text: text.replace("\n", "\r\r\n").encode(),
     "dos end mark": lambda text: text.encode() + b"\x1a",
     "gzip": lambda text: gzip.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode(), preset=0),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "zstd in two frames": lambda text: zstd.compress(text.encode()[:9]) + zstd.compress(text.encode()[9:]),
     "gzip of utf-16": lambda text: gzip.compress(text.encode("utf-16")),
 }
 
 
 def load(*paths, **settings):
-    return load_data(Settings(data=tuple(map(str, paths)), **{"split": (100, 0, 0), **settings}))
+    given = Settings(data=tuple(map(str, paths)), **{"split": (100, 0, 0), **settings})
+    return load_data(given, split_was_given="split" in settings)
 
 
 def ids_of(tokens):

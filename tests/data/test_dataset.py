@@ -1,15 +1,18 @@
 import errno
 import os
+import resource
 import struct
 import subprocess
 import sys
+import time
 
 import numpy as np
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from accel.errors import DataError
+from accel.errors import DataError, SettingsError
 from accel.launchers.data import cache as caching
 from accel.launchers.data.dataset import PARTS, differences, split
 from accel.launchers.data.tokenizer_files import load_tokenizer, save_tokenizer
@@ -192,3 +195,107 @@ def test_bad_token_files(write):
     ]:
         with pytest.raises(DataError, match=message):
             load(*paths, tokenizer=tokenizer)
+
+
+IDS = np.minimum(np.random.default_rng(0).zipf(1.2, 4000), 50_000)
+
+
+@pytest.mark.parametrize(
+    ("ids", "token_type"),
+    [
+        (IDS, "int64"),
+        (IDS[:20] % 60 + 1, "int64"),
+        (IDS * 2, "uint32"),
+        (np.frombuffer(TEXT.encode() * 4, "u1"), "uint8"),
+        (np.frombuffer(b"To be, or not to be, that is the question." * 2, "u1"), "uint8"),
+        (np.random.default_rng(0).integers(0, 4, 4000), "uint8"),
+    ],
+)
+def test_ids_of_another_width_are_refused_until_it_is_named(write, ids, token_type):
+    path = write("a.bin", ids.astype(token_type).tobytes())
+    with pytest.raises(DataError, match=f"--token-type {token_type.replace('uint32', 'int32')}"):
+        load(path)
+    assert ids_of(load(path, token_type=token_type).text["train"]) == ids.tolist()
+
+
+@pytest.mark.parametrize("vocabulary", [2, 65, 256, 300, 5000, 50_257, 65_536])
+def test_uint16_ids_are_never_taken_for_another_width(write, vocabulary):
+    for ids in (IDS % vocabulary, np.random.default_rng(0).integers(0, vocabulary, 4000)):
+        assert ids_of(load(write("a.bin", ids.astype("<u2").tobytes())).text["train"]) == ids.tolist()
+
+
+@pytest.mark.parametrize(("magic", "dtype"), [((20240520, 1), "<u2"), ((20240801, 7), "<u4")])
+def test_llm_c_files_are_read_without_their_header(write, magic, dtype):
+    content = struct.pack("<3i", *magic, len(IDS)).ljust(1024, b"\0") + IDS.astype(dtype).tobytes()
+    assert ids_of(load(write("a.bin", content)).text["train"]) == IDS.tolist()
+    with pytest.raises(DataError, match="header lists 4,000 ids"):
+        load(write("a.bin", content[:-4]))
+
+
+def test_nanogpts_characters_train_as_bare_ids(write, tmp_path):
+    for name, ids in (("train", IDS % 65), ("val", IDS[:50] % 65)):
+        write(f"{name}.bin", ids.astype("<u2").tobytes())
+    write("meta.pkl", f"cos\nmkdir\n(V{tmp_path}/unpickled\ntR.")
+    write("prepare.py", "print()")
+    for data in (load(tmp_path / "train.bin"), load(tmp_path)):
+        assert (data.tokenizer.vocab_size, len(data.text["train"])) == (65, 4000)
+        assert "ids have no text" in data.notes[-1]
+    assert len(data.text["valid"]) == 50 and not (tmp_path / "unpickled").exists()
+
+
+def test_more_shards_than_a_process_may_open(write, tmp_path):
+    for number in range(200):
+        write(f"{number}.bin", np.array([number, 300], "<u2").tobytes())
+    usual = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 50, usual[1]))
+    try:
+        assert ids_of(load(tmp_path).text["train"])[::2] == list(range(200))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, usual)
+
+
+def test_a_token_file_that_changes_under_a_run_is_named(write):
+    content = IDS.astype("<u2").tobytes()
+    path = write("a.bin", content)
+    tokens = load(path).text["train"]
+    os.utime(path, (1, 1))
+    assert ids_of(tokens) == IDS.tolist()
+    for change in (lambda: write("a.bin", content[::-1]), lambda: os.truncate(path, 10), path.unlink):
+        change()
+        with pytest.raises(DataError, match=r"a\.bin .* checkpoints are intact"):
+            ids_of(tokens)
+
+
+@pytest.mark.parametrize("remembered_above", [10, 2**26])
+def test_a_zeroed_cache_is_rebuilt(write, cache, monkeypatch, remembered_above):
+    monkeypatch.setattr(caching, "_REMEMBER_ABOVE", remembered_above)
+    path = write("a.txt", TEXT)
+    load(path)
+    (tokens,) = cache.glob("*/tokens.bin")
+    time.sleep(0.02)  # A file's times are no finer than the system's tick.
+    tokens.write_bytes(bytes(tokens.stat().st_size))
+    assert text_of(load(path)) == TEXT
+
+
+def test_the_cache_evicts_the_longest_unused_but_nothing_in_use(write, cache, monkeypatch):
+    def load_letter(letter):
+        time.sleep(0.02)
+        return load(write(f"{letter}.txt", letter * 10_000))
+
+    def held():
+        return "".join(sorted(file.read_text()[0] for file in cache.glob("*/tokens.bin")))
+
+    monkeypatch.setenv("ACCEL_CACHE_GB", "35e-6")
+    live = load_letter("a")
+    for letter in "bcbd":
+        load_letter(letter)
+    assert held() == "abd"
+    monkeypatch.setenv("ACCEL_CACHE_GB", "0")
+    load_letter("e")
+    assert held() == "ae" and text_of(live) == "a" * 10_000
+    del live
+    load_letter("f")
+    assert held() == "f"
+    monkeypatch.setenv("ACCEL_CACHE_GB", "lots")
+    with pytest.raises(SettingsError, match="ACCEL_CACHE_GB is a number"):
+        load_letter("f")

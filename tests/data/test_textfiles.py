@@ -61,6 +61,11 @@ def test_the_first_accent_may_come_late(write, encoding, before, ending):
         (random.Random(0).randbytes(5000), "binary"),
         (bytes(500), "binary"),
         (gzip.compress(TEXT.encode())[:-6], "damaged gzip"),
+        (SAVED_AS["xz"](TEXT)[:-20], "damaged xz"),
+        (SAVED_AS["zstd in two frames"](TEXT)[:-4], "damaged zstd"),
+        (b"it\x92s\n" + b"plain words\n" * 90_000 + "café\n".encode(), "line 90002: .* mixes encodings"),
+        (b"it\x92s\n" * 49 + "Привет".encode(), "line 50: .* mixes encodings"),
+        (b"\x92".ljust(2**19 - 1, b"a") + "“".encode(), "line 1: .* mixes encodings"),
         (b"PK\x03\x04....", "zip archive"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ],
@@ -68,7 +73,12 @@ def test_the_first_accent_may_come_late(write, encoding, before, ending):
 )
 def test_what_cannot_be_read_is_named(write, content, message):
     with pytest.raises(DataError, match=f"a.txt.*{message}"):
-        read_text(write("a.txt", content), 10_000)
+        read_text(write("a.txt", content), 2**21)
+
+
+def test_windows_1252_that_happens_to_be_valid_utf8_in_places(write):
+    text = "« Un café\xa0», “IRMÃ”, „Spaß“, “CAFÉ”, “olé…” à côté, déjà été"
+    assert read_text(write("a.txt", text.encode("cp1252")), 1000) == text
 
 
 def test_missing_files_and_folders(tmp_path):

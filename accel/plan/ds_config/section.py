@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from typing import Any
 
 from accel.errors import SettingsError, suggest
-from accel.plan.ds_config.keys import NO_EFFECT, REFUSED
+from accel.plan.ds_config.keys import NO_EFFECT, PASSED_SIZES, PASSED_SWITCHES, REFUSED
 from accel.plan.values import checked, scalar, shown
 
 AUTO = "auto"
@@ -104,12 +105,21 @@ class Section:
             if name in refused and _switched_on(value):
                 raise SettingsError(f"{self.label(name)} cannot be used: {refused[name]}. Remove the key.")
             if name not in refused and name not in no_effect:
-                hint = suggest(str(name), [*self._read, *refused, *no_effect])
+                known = [*self._read, *refused, *no_effect]
+                if self._is_the_scripts(str(name), known):
+                    self.config.no_effect[self.key(name)] = "DeepSpeed has no such key, and ignores it too"
+                    continue
+                hint = suggest(str(name), known)
                 raise SettingsError(
                     f"Unknown key {shown(self.key(str(name)))} in {self.config.name}.{hint} "
                     "Correct it or remove it."
                 )
             self.config.no_effect[self.key(name)] = no_effect.get(name, "it is switched off")
+
+    def _is_the_scripts(self, name: str, known: list[str]) -> bool:
+        """Scripts keep keys of their own at the top. A near miss, or a section's key, is a mistake there."""
+        misplaced = (*PASSED_SIZES, *PASSED_SWITCHES, "stage", "offload_optimizer", "offload_param")
+        return not (self.path or name in misplaced or get_close_matches(name.lower()[:200], known, 1, 0.8))
 
 
 def _switched_on(value: Any) -> bool:

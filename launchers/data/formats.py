@@ -1,0 +1,71 @@
+"""What a data file is, by its content as well as its name: running text, a table, or token ids."""
+
+import csv
+import json
+import re
+from contextlib import suppress
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+
+from accel.errors import DataError
+from accel.textfiles import TextFile
+
+JSON_SUFFIXES = (".jsonl", ".jsonlines", ".ndjson", ".ldjson", ".json")
+_TABLE_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".tab")
+# What packing a file, or cutting it with `split`, adds to its name.
+_ADDED = re.compile(r"(\.(gz|xz|bz2|zstd?|(part)?\d+))+$")
+_COLUMNAR = {b"PAR1\x15": "parquet", b"ARROW1\0\0": "arrow", b"\xff\xff\xff\xff": "arrow stream"}
+_SAMPLE_ROWS = 5
+
+
+def suffix(path: Path) -> str:
+    return Path(_ADDED.sub("", path.name.lower())).suffix
+
+
+def is_token_file(path: Path) -> bool:
+    return path.suffix.lower() == ".bin" and columnar_format(path) in (None, "arrow stream")
+
+
+def columnar_format(path: Path) -> str | None:
+    with suppress(OSError), open(path, "rb") as file:
+        head = file.read(8)
+        return next((name for magic, name in _COLUMNAR.items() if head.startswith(magic)), None)
+    return None
+
+
+def is_table(path: Path, column: str) -> bool:
+    """Under a name that says nothing, records count as a table only if they have `column`."""
+    if is_token_file(path):
+        return False
+    if suffix(path) in _TABLE_SUFFIXES or columnar_format(path):
+        return True
+    return plain_name(column) in map(plain_name, column_names(path))
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name).casefold() or name
+
+
+def column_names(path: Path) -> tuple[str, ...]:
+    """The names of the columns, if the file starts as JSON records or a regular table do."""
+    status = path.stat()
+    return _column_names(path, (status.st_ino, status.st_size, status.st_mtime_ns))
+
+
+@lru_cache(maxsize=2**16)
+def _column_names(path: Path, version: object) -> tuple[str, ...]:
+    # Whatever is wrong with the file is reported by the reader that it goes to.
+    with suppress(DataError, ValueError, RecursionError, csv.Error):
+        start = next(TextFile(path).chunks(), "").lstrip()
+        if start.startswith("{"):
+            lines = islice(filter(str.strip, TextFile(path).lines()), 2)
+            first, *_ = [json.loads(line.strip().removesuffix(","), strict=False) for line in lines]
+            return tuple(first)
+        if array := re.match(r"\[\s*(?=\{)", start):
+            return tuple(json.JSONDecoder(strict=False).raw_decode(start, array.end())[0])
+        if header := re.match(r'"?[\w.-]*"?([,\t;|])"?[\w.-]+"?(\1"?[\w.-]+"?)*\n', start):
+            rows = list(islice(csv.reader(start.splitlines(True), delimiter=header[1]), _SAMPLE_ROWS))
+            if len(rows) > 1 and {len(row) for row in rows if row} == {len(rows[0])}:
+                return tuple(rows[0])
+    return ()

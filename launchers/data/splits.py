@@ -1,0 +1,84 @@
+"""Which files hold the training, validation and test parts."""
+
+import os
+import re
+from pathlib import Path
+
+from accel.errors import DataError
+from accel.launchers.data.sources import describe, find_files
+from accel.plan.settings import Settings
+
+PARTS = ("train", "valid", "test")
+Files = dict[str, list[Path]]  # by part
+
+_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("valid", "validation", "val", "dev", "eval", "evaluation"), "valid"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+# A project's train.py and test.py are not its data's parts.
+_PROGRAMS = (".py", ".ipynb", ".sh", ".js", ".ts", ".c", ".cpp", ".go", ".rs", ".java", ".md", ".rst")
+
+
+def find_parts(settings: Settings) -> tuple[Files, list[str]]:
+    """Each part's files, and notes. A part without files is cut from the training files, if at all."""
+    found = find_files(settings.data, "--data", settings.out)
+    given = {
+        part: find_files(patterns, f"--{part}-data", settings.out)
+        for part, patterns in (("valid", settings.valid_data), ("test", settings.test_data))
+        if patterns
+    }
+    named, notes = _by_name(found), []
+    if named and not settings.file_splits:
+        held_out = describe(named["valid"] + named["test"])
+        notes.append(f"Under --no-file-splits, {held_out} is joined with the rest and may be trained on.")
+    files = named if named and settings.file_splits else {"train": found, "valid": [], "test": []}
+    taken = {os.path.realpath(path) for paths in given.values() for path in paths}
+    files = {
+        part: given.get(part) or [path for path in paths if os.path.realpath(path) not in taken]
+        for part, paths in files.items()
+    }
+    if not files["train"]:
+        raise DataError(
+            "Every file of --data is also held out. Give other files to --valid-data or --test-data."
+        )
+    if named and settings.file_splits:
+        listed = "; ".join(f"{part} is {describe(paths)}" for part, paths in files.items() if paths)
+        notes.append(f"The files are parts: {listed}. --no-file-splits would join them.")
+        used = {os.path.realpath(path) for paths in files.values() for path in paths}
+        if unused := [path for path in found if os.path.realpath(path) not in used]:
+            notes.append(f"Left out, as belonging to no part: {describe(unused)}.")
+    return files, notes
+
+
+def _by_name(paths: list[Path]) -> Files | None:
+    """The parts, if the names set some files apart from the training data."""
+    root = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
+    names = {path: _read_name(Path(os.path.relpath(path, root))) for path in paths}
+    files = {part: [path for path in paths if names[path][0] == part] for part in PARTS}
+    held_out = {names[path][1] for path in files["valid"] + files["test"]}
+    # wiki.train and wiki.test belong together; train_robbery and test_pilot are two books.
+    if held_out and {names[path][1] for path in files["train"]} & {"", *held_out}:
+        return files
+    files = {part: [path for path in files[part] if _read_word(path.name) == (part, "")] for part in PARTS}
+    apart = {*files["valid"], *files["test"]}
+    files["train"] = [path for path in paths if path not in apart]
+    return files if apart and files["train"] else None
+
+
+def _read_name(path: Path) -> tuple[str | None, str]:
+    """The part that a file's name gives, or else its nearest folder's, and the rest of that name."""
+    if path.suffix.lower() in _PROGRAMS:
+        return None, ""
+    return next((found for name in reversed(path.parts) if (found := _read_word(name))[0]), (None, ""))
+
+
+def _read_word(name: str) -> tuple[str | None, str]:
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", re.sub(r"\d+-of-\d+.*", "", name)).lower()
+    words = re.findall(r"[^\W\d_]+", name)
+    parts = {_WORDS[word] for word in words if word in _WORDS}
+    if len(parts) != 1:
+        return None, ""
+    # What follows the part's word after a dot is a suffix, as in train.jsonl.gz.
+    stem = re.sub(rf"({'|'.join(_WORDS)})(\b[^.]*|[_\d][^.]*)\..*", r"\1\2", name)
+    return parts.pop(), " ".join(word for word in re.findall(r"[^\W\d_]+", stem) if word not in _WORDS)
