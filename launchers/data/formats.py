@@ -17,6 +17,7 @@ _TABLE_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".tab")
 _ADDED = re.compile(r"(\.(gz|xz|bz2|zstd?|(part)?\d+))+$")
 _COLUMNAR = {b"PAR1\x15": "parquet", b"ARROW1\0\0": "arrow", b"\xff\xff\xff\xff": "arrow stream"}
 _SAMPLE_ROWS = 5
+_TITLE_LINES = 3
 
 
 def suffix(path: Path) -> str:
@@ -56,16 +57,29 @@ def column_names(path: Path) -> tuple[str, ...]:
 @lru_cache(maxsize=2**16)
 def _column_names(path: Path, version: object) -> tuple[str, ...]:
     # Whatever is wrong with the file is reported by the reader that it goes to.
-    with suppress(DataError, ValueError, RecursionError, csv.Error):
+    with suppress(DataError):
         start = next(TextFile(path).chunks(), "").lstrip()
-        if start.startswith("{"):
-            lines = islice(filter(str.strip, TextFile(path).lines()), 2)
-            first, *_ = [json.loads(line.strip().removesuffix(","), strict=False) for line in lines]
-            return tuple(first)
-        if array := re.match(r"\[\s*(?=\{)", start):
-            return tuple(json.JSONDecoder(strict=False).raw_decode(start, array.end())[0])
-        if header := re.match(r'"?[\w.-]*"?([,\t;|])"?[\w.-]+"?(\1"?[\w.-]+"?)*\n', start):
-            rows = list(islice(csv.reader(start.splitlines(True), delimiter=header[1]), _SAMPLE_ROWS))
-            if len(rows) > 1 and {len(row) for row in rows if row} == {len(rows[0])}:
-                return tuple(rows[0])
+        with suppress(ValueError, RecursionError):
+            if array := re.match(r"\[\s*(?=\{)", start):
+                return tuple(json.JSONDecoder(strict=False).raw_decode(start, array.end())[0])
+        # One record may be longer than a chunk.
+        source = TextFile(path).lines() if start.startswith("{") else start.split("\n", 100)
+        lines = list(islice(filter(str.strip, source), _TITLE_LINES + _SAMPLE_ROWS))
+        for title in range(min(len(lines), _TITLE_LINES + 1)):
+            if names := _names_at(lines[title:], least_rows=2 if title else 1):
+                return names
+    return ()
+
+
+def _names_at(lines: list[str], least_rows: int) -> tuple[str, ...]:
+    with suppress(ValueError, RecursionError, csv.Error):
+        if len(lines) >= least_rows and all(line.lstrip().startswith("{") for line in lines[:2]):
+            records = [json.loads(line.strip().removesuffix(","), strict=False) for line in lines[:2]]
+            return tuple(key for record in records for key in record)
+        for separator in ",\t;|":
+            names = [cell.strip(' "') for cell in lines[0][:20_000].split(separator)]
+            if sum(map(bool, names)) > 1 and all(re.fullmatch(r"[\w.-]*", name) for name in names):
+                rows = list(islice(csv.reader(lines, delimiter=separator), _SAMPLE_ROWS))
+                if len(rows) > least_rows and {len(row) for row in rows} == {len(names)}:
+                    return tuple(names)
     return ()

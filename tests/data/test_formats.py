@@ -36,6 +36,9 @@ WRITERS = {
     "packed": lambda path: path.write_bytes(SAVED_AS["zstd in two frames"](JSON_LINES)),
     "array.txt": lambda path: FRAME.to_json(path, orient="records", indent=1),
     "a.csv.xz": FRAME.to_csv,
+    "titled.txt": lambda path: path.write_text(
+        "Reviews, spring 2024\n" + FRAME.to_csv().replace(",label", ", label ")
+    ),
     "export.dat": FRAME.to_csv,
 }
 
