@@ -1,31 +1,49 @@
-"""Kill a run that saves at every step, at random moments, and check that each resume stays on its curve.
+"""Harm a run that saves at every step, at random moments, and check that each resume stays on its curve.
 
-    python -m benchmarks.kill_stress [--kills 200] [--seed 0]
+    python -m benchmarks.kill_stress [--kills 1000] [--seed 0]
 
-Half of the kills hit a run on one process and half a run on two. Ranks are forked from this process, which
-has torch loaded, so that a start costs milliseconds and the kills land in training and saving.
+Two fifths of the faults kill a run on one process, and two fifths a run on two. Those ranks are forked from
+this process, which has torch loaded, so that a start costs milliseconds and the kills land in training and
+saving. The last fifth stop one of two ranks with SIGSTOP, under accel's launcher, which must restart them.
+Every checkpoint is written in the background, small though it is.
 """
 
 import argparse
 import json
 import os
 import random
+import re
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import time
 import traceback
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from pydoc_data.topics import topics
 
 os.environ |= {"OMP_NUM_THREADS": "1", "ACCEL_BACKEND": "cpu"}  # A process with threads cannot fork safely.
 
-from accel.checkpoint import Checkpoint
-from accel.launchers.cli import main as accel
-from accel.launchers.training.folder import RunFolder
+import psutil
 
+from accel.checkpoint import Checkpoint
+from accel.engines import background_save
+from accel.launchers.cli import main as accel
+from accel.launchers.training.folder import RunFolder, step_of
+
+background_save.SMALL_BYTES = 0
+# The same for ranks that a launcher starts.
+RANK_PROGRAM = """
+import sys
+from accel.engines import background_save
+from accel.launchers.cli import main
+background_save.SMALL_BYTES = 0
+sys.exit(main(sys.argv[1:]))
+"""
+STOPS_IN_A_RUN = 3
 STEPS = 40
 RECIPE = (
     f"--layers 2 --hidden 64 --heads 2 --seq-len 16 --dropout 0.1 --batch 5 --steps {STEPS} --warmup 5 "
@@ -77,12 +95,12 @@ def stress(
     whole = RunFolder(scratch / f"whole-{processes}")
     began = time.monotonic()
     require(not any(wait(start([*command, str(whole.path)], processes, log))), "the whole run", log)
-    duration, final = time.monotonic() - began, Checkpoint(whole.checkpoint(STEPS))
+    duration = time.monotonic() - began
     tally: Counter[str] = Counter()
     while tally["kills"] < kills:
         folder = RunFolder(scratch / f"killed-{processes}-{tally['runs']}")
         while tally["kills"] < kills and not folder.checkpoint(STEPS).exists():
-            before = set(folder.checkpoint_root.glob(".step-*"))
+            before = set(folder.checkpoint_root.glob(".step-*.partial"))
             pids = start([*command, str(folder.path)], processes, log)
             time.sleep(chance.uniform(0, duration / 3))
             chance.shuffle(pids)
@@ -92,21 +110,61 @@ def stress(
             code = wait(pids)[0]
             require(code in (0, -signal.SIGKILL), f"a resumed run exited with code {code}", log)
             tally["kills"] += code != 0
-            tally["inside a save"] += bool(set(folder.checkpoint_root.glob(".step-*")) - before)
+            tally["inside a save"] += bool(set(folder.checkpoint_root.glob(".step-*.partial")) - before)
             for path in folder.checkpoints():
                 Checkpoint(path).verify()
         require(not any(wait(start([*command, str(folder.path)], processes, log))), "the last resume", log)
-        require(curve(folder) == curve(whole), f"{folder.path.name} left the uninterrupted curve", log)
-        ours = Checkpoint(folder.checkpoint(STEPS))
-        require(all(ours.weight(name).equal(final.weight(name)) for name in final.names), "the weights", log)
-        require(len(os.listdir(folder.checkpoint_root)) == 2, "leftovers among the checkpoints", log)
+        require_same(folder, whole, log)
         tally["runs"] += 1
     return tally
 
 
+def stop_ranks(scratch: Path, command: list[str], stops: int, chance: random.Random) -> Counter[str]:
+    (scratch / "rank.py").write_text(RANK_PROGRAM)
+    tally: Counter[str] = Counter()
+    while tally["stops"] < stops:
+        folder, log = RunFolder(scratch / f"stopped-{tally['runs']}"), scratch / "stopped.log"
+        words = ["launch", "--nproc", "2", "--max-restarts", str(STOPS_IN_A_RUN), str(scratch / "rank.py")]
+        words += [*command, str(folder.path), "--hang-timeout", "4"]
+        with log.open("w") as file:
+            launcher = subprocess.Popen([sys.executable, "-m", "accel", *words], stdout=file, stderr=file)
+        stopped = []
+        for _ in range(min(STOPS_IN_A_RUN, stops - tally["stops"])):
+            target = newest_step(folder) + chance.randint(1, STEPS // 5)
+            while newest_step(folder) < target and launcher.poll() is None:
+                time.sleep(0.005)
+            time.sleep(chance.uniform(0, 0.05))
+            with suppress(psutil.NoSuchProcess, IndexError):  # The run may have reached its end.
+                ranks = psutil.Process(launcher.pid).children()
+                rank = chance.choice(ranks)
+                number = rank.environ()["RANK"]
+                rank.suspend()
+                stopped.append(number)
+                tally["inside a save"] += any(folder.checkpoint_root.glob(".step-*.partial"))
+                psutil.wait_procs(ranks, timeout=120)
+        require(launcher.wait(600) == 0, "the job with stopped ranks", log)
+        named = re.findall(r"rank (\d) has been stopped", log.read_text())
+        require(named == stopped, f"ranks {stopped} were stopped, and {named} were named", log)
+        require_same(folder, RunFolder(scratch / "whole-2"), log)
+        tally += Counter(stops=len(stopped), runs=1)
+    return tally
+
+
+def newest_step(folder: RunFolder) -> int:
+    return max(map(step_of, folder.checkpoints()), default=0)
+
+
+def require_same(folder: RunFolder, whole: RunFolder, log: Path) -> None:
+    require(curve(folder) == curve(whole), f"{folder.path.name} left the uninterrupted curve", log)
+    ours, final = (Checkpoint(run.checkpoint(STEPS)) for run in (folder, whole))
+    require(all(ours.weight(name).equal(final.weight(name)) for name in final.names), "the weights", log)
+    kept, expected = (sorted(os.listdir(run.checkpoint_root)) for run in (folder, whole))
+    require(kept == expected, f"the checkpoints are {kept}, not {expected}", log)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--kills", type=int, default=200)
+    parser.add_argument("--kills", type=int, default=1000, help="faults of all kinds")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
@@ -118,12 +176,17 @@ def main() -> None:
         if accel([*command, str(scratch / "warm-up"), "--stop-at", "1"]):
             sys.exit("FAILED: the recipe does not train")
         for processes in (2, 1):
-            tally = stress(scratch, command, processes, args.kills // 2, random.Random(args.seed))
+            tally = stress(scratch, command, processes, args.kills * 2 // 5, random.Random(args.seed))
             print(
                 f"{processes} process(es): {tally['kills']} kills, {tally['inside a save']} inside a save, "
                 f"over {tally['runs']} runs; every curve and final weight is bit-identical",
                 flush=True,
             )
+        tally = stop_ranks(scratch, command, args.kills - args.kills * 2 // 5 * 2, random.Random(args.seed))
+        print(
+            f"2 processes: {tally['stops']} stopped ranks, {tally['inside a save']} inside a save, each named and "
+            f"restarted, over {tally['runs']} runs; every curve and final weight is bit-identical"
+        )
 
 
 if __name__ == "__main__":

@@ -112,7 +112,7 @@ def _train(parser: Parser) -> None:
 
 def _generate(parser: Parser) -> None:
     add = parser.add_argument
-    add("--from", dest="source", required=True, help="a run, a checkpoint, or a Hugging Face folder or name")
+    _add_source(parser)
     add("--prompt", default="", metavar="TEXT", help="the text to continue")
     add("--max-tokens", type=int, default=200, metavar="N", help="tokens to add (default 200)")
     add("--temperature", type=float, default=0.8, metavar="X", help="0 is greedy (default 0.8)")
@@ -137,7 +137,7 @@ def _launch(parser: Parser) -> None:
 
 def _export(parser: Parser) -> None:
     add = parser.add_argument
-    add("--from", dest="source", required=True, help="a run, a checkpoint, or a Hugging Face folder or name")
+    _add_source(parser)
     add("--out", required=True, metavar="DIR", help="a new or empty folder")
 
 
@@ -146,6 +146,12 @@ def _compare(parser: Parser) -> None:
     add("runs", nargs="+", metavar="RUN", help="two or more run folders")
     add("--out", default="compare.png", metavar="FILE", help="the plot (default compare.png)")
     add("--tolerance", type=float, default=1e-4, metavar="X", help="relative gap that counts (default 1e-4)")
+
+
+def _add_source(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--from", dest="source", required=True, help="a run, a checkpoint, or a Hugging Face folder or name")
+    add("--checkpoint", metavar="WHICH", help="of a run: newest (the default), best, or a step")
 
 
 def _add_backend(parser: Parser) -> None:

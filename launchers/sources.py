@@ -1,13 +1,18 @@
 """What --from names: a run folder, one of its checkpoints, or a Hugging Face folder or name."""
 
 import os
+import weakref
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from accel.checkpoint import Checkpoint
-from accel.errors import CheckpointError, DamagedCheckpointError
+from accel.errors import CheckpointError, DamagedCheckpointError, SettingsError
+from accel.launchers.locks import mark_in_use
 from accel.launchers.terminal import warn
-from accel.launchers.training.folder import RunFolder
+from accel.launchers.training import metrics
+from accel.launchers.training.folder import MANIFEST, RunFolder, run_of, step_of
+from accel.launchers.training.health import Health
 from accel.models.builder import ModelBuilder, builder_from_checkpoint, pretrained_builder
 from accel.models.config import ModelConfig
 
@@ -19,32 +24,66 @@ class Source:
     run: Path | None
 
 
-def open_source(name: str) -> Source:
+def open_source(name: str, which: str | None = None) -> Source:
+    """`which` picks among a run's checkpoints: "newest", "best" or a step."""
     name = os.path.expanduser(name)
     run = RunFolder(name)
     if run.is_run():
         run.stored_settings()  # Refuses another format.
-        return Source(_builder(_newest_intact(run)), run.path)
-    parent = RunFolder(Path(os.path.abspath(name)).parent.parent)
-    in_run = parent.is_run() and Path(os.path.abspath(name)).parent == parent.checkpoint_root
-    if in_run or os.path.isfile(Path(name, "manifest.json")):
-        checkpoint = Checkpoint(name)
-        checkpoint.verify()
-        return Source(_builder(checkpoint), parent.path if in_run else None)
+        return Source(_builder(_first_intact(run, which or "newest")), run.path)
+    if which:
+        raise SettingsError(
+            f"--checkpoint picks from a run folder, and {name} is not one. Drop --checkpoint."
+        )
+    parent = run_of(name)
+    if parent or os.path.isfile(Path(name, MANIFEST)):
+        return Source(_builder(_held(Path(name))), parent.path if parent else None)
     return Source(pretrained_builder(name), None)
 
 
-def _newest_intact(run: RunFolder) -> Checkpoint:
-    for path in run.checkpoints():
+def _first_intact(run: RunFolder, which: str) -> Checkpoint:
+    tried: set[Path] = set()
+    # A live run may replace a checkpoint between the listing and the opening, so list them afresh.
+    while path := _pick(run, [path for path in run.checkpoints() if path not in tried], which):
+        tried.add(path)
         try:
-            checkpoint = Checkpoint(path)
-            checkpoint.verify()
-            return checkpoint
-        except DamagedCheckpointError as error:
+            return _held(path)
+        except CheckpointError as error:
+            if not path.exists():
+                continue
+            if not isinstance(error, DamagedCheckpointError) or which.isdecimal():
+                raise
             warn(f"Skipping a damaged checkpoint. {error}")
     raise CheckpointError(
         f"{run.path} holds no intact checkpoint. Let the run reach one, or train with --save-every N."
     )
+
+
+def _pick(run: RunFolder, paths: list[Path], which: str) -> Path | None:
+    if not paths or which == "newest":
+        return next(iter(paths), None)
+    steps = {str(step_of(path)): step_of(path) for path in reversed(paths)}
+    if which == "best":
+        step = Health(metrics.read(run.metrics).values()).best(steps.values())
+        if step is None:
+            raise SettingsError(
+                f"No checkpoint of {run.path} has a validation loss. Drop --checkpoint, or train with a "
+                "validation part."
+            )
+    elif (step := steps.get(which.lstrip("0"))) is None:
+        raise SettingsError(f"--checkpoint cannot be {which[:40]!r}. Use newest, best, {', '.join(steps)}.")
+    return run.checkpoint(step)
+
+
+def _held(path: Path) -> Checkpoint:
+    """An intact checkpoint, which its run does not remove for as long as the result lives."""
+    checkpoint = Checkpoint(path)
+    with suppress(OSError):  # Then it is gone, which `verify` reports.
+        mark = (path / MANIFEST).open("rb")
+        weakref.finalize(checkpoint, mark.close)
+        mark_in_use(mark)
+    checkpoint.verify()
+    return checkpoint
 
 
 def _builder(checkpoint: Checkpoint) -> ModelBuilder:

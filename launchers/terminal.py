@@ -1,7 +1,11 @@
 """Text on its way to a person."""
 
+import os
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any
 
 from accel.backends.ranks import current_ranks
 
@@ -32,3 +36,35 @@ def warning_line(warning: object) -> str:
 
 def error_line(error: object) -> str:
     return f"accel: error: {printable(str(error))}"
+
+
+@contextmanager
+def outliving_readers() -> Iterator[None]:
+    """Output that nobody reads any more, as after `| head` or a closed terminal, is dropped."""
+    out: Any = _Unfailing(sys.stdout)
+    err: Any = _Unfailing(sys.stderr)
+    with redirect_stdout(out), redirect_stderr(err):
+        yield
+
+
+class _Unfailing:
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._try(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._try(self._stream.flush)
+
+    def _try(self, method: Any, *args: str) -> None:
+        try:
+            method(*args)
+        except OSError:
+            # Python would fail again when it flushes at exit.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())

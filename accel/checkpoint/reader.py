@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,15 @@ from accel.errors import CheckpointError
 def state_key(name: str, slot: str) -> str:
     """The key of a parameter's optimizer tensor, such as its "exp_avg"."""
     return f"{name}::{slot}"
+
+
+@contextmanager
+def open_tensors(path: Path) -> Iterator[Any]:
+    """safetensors takes only paths that are UTF-8, so any other is reached through its descriptor."""
+    with open(path, "rb") as file:
+        is_utf8 = os.fsencode(path).decode(errors="replace") == str(path)
+        with safe_open(path if is_utf8 else f"/dev/fd/{file.fileno()}", framework="pt") as tensors:
+            yield tensors
 
 
 class Checkpoint:
@@ -77,7 +87,7 @@ class Checkpoint:
         if file not in self.contents["files"]:
             raise manifest.damaged(self.path, f"{key} is said to lie in a file that is not listed")
         try:
-            with safe_open(self.path / file, framework="pt") as tensors:
+            with open_tensors(self.path / file) as tensors:
                 return tensors.get_tensor(key)
         except (OSError, SafetensorError) as error:
             raise manifest.damaged(self.path, f"{file} cannot be read ({error})") from error

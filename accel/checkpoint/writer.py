@@ -6,8 +6,12 @@ One rank calls `begin`, every rank writes its parts there with a `PartWriter`, a
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from copy import deepcopy
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -94,19 +98,68 @@ class PartWriter:
                 "Save to a folder that all nodes share."
             )
         file = self._draft / self._file
-        with _writing(self._path):
-            save_file(self._held, file)
-            # safetensors may make it private, whatever the umask says.
-            file.chmod(self._draft.stat().st_mode & 0o666)
-            _sync_file(file)
-            self._listing["files"][file.name] = {
-                "bytes": file.stat().st_size,
-                "sha256": manifest.file_digest(file),
-            }
+        write, postponed = partial(_write_file, self._path, file, self._held), _postponed.get()
+        if postponed and postponed.room >= self._held_bytes:
+            postponed.room -= self._held_bytes
+            postponed.files[file.name] = write
+            self._listing["files"][file.name] = None
+        else:
+            self._listing["files"][file.name] = write()
         self._held, self._held_bytes = {}, 0
 
 
+def _write_file(path: Path, file: Path, tensors: dict[str, Tensor]) -> dict[str, Any]:
+    with _writing(path):
+        save_file(tensors, file)
+        # safetensors may make it private, whatever the umask says.
+        file.chmod(file.parent.stat().st_mode & 0o666)
+        _sync_file(file)
+        return {"bytes": file.stat().st_size, "sha256": manifest.file_digest(file)}
+
+
+@dataclass
+class Postponed:
+    """What is left to do of a save whose tensors wait in host memory."""
+
+    # Bytes that may still wait. A file that does not fit is written at once.
+    room: int
+    files: dict[str, Callable[[], dict[str, Any]]] = field(default_factory=dict)
+    # The arguments of `commit`, on the rank that called it.
+    ending: tuple[Path, Path, list[dict[str, Any]], dict[str, Any]] | None = None
+
+    def write_files(self) -> dict[str, Any]:
+        return {name: self.files.pop(name)() for name in list(self.files)}
+
+    def commit(self, written: list[dict[str, Any]]) -> None:
+        """`written` has each rank's result of `write_files`."""
+        if self.ending:
+            path, draft, listings, contents = self.ending
+            commit(
+                path, draft, [*listings, *({"files": files, "tensors": {}} for files in written)], contents
+            )
+
+    def discard(self) -> None:
+        if self.ending:
+            discard(self.ending[1])
+
+
+_postponed: ContextVar[Postponed | None] = ContextVar("postponed", default=None)
+
+
+@contextmanager
+def postponing(room: int) -> Iterator[Postponed]:
+    """A save within this block only copies its tensors, and leaves the rest to the result."""
+    token = _postponed.set(postponed := Postponed(room))
+    try:
+        yield postponed
+    finally:
+        _postponed.reset(token)
+
+
 def commit(path: Path, draft: Path, listings: list[dict[str, Any]], contents: dict[str, Any]) -> None:
+    if postponed := _postponed.get():
+        postponed.ending = path, draft, listings, deepcopy(contents)
+        return
     files: dict[str, Any] = {}
     tensors: dict[str, Any] = {}
     for listing in listings:
@@ -125,7 +178,8 @@ def commit(path: Path, draft: Path, listings: list[dict[str, Any]], contents: di
 
 
 def discard(draft: Path) -> None:
-    shutil.rmtree(draft, ignore_errors=True)
+    if not ((postponed := _postponed.get()) and postponed.ending):
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _replace_in_place(path: Path, draft: Path, files: Iterable[str]) -> None:

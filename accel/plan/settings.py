@@ -119,7 +119,9 @@ class Settings:
     compile: bool = _setting(False, "hardware", "compile the model with torch.compile")
     checkpoint_activations: bool = _setting(False, "hardware", "recompute each block in the backward pass")
     offload_activations: bool = _setting(False, "hardware", "keep saved activations in host memory")
-    tile_linear: int = _setting(1, "hardware", "compute each linear layer in this many tiles", least=1)
+    tile_linear: int = _setting(
+        1, "hardware", "compute each linear layer in this many tiles", least=1, below=2**16
+    )
 
     nproc: int | None = _setting(None, "parallel", "processes on this machine", least=1)
     engine: str = _setting(
@@ -148,10 +150,10 @@ class Settings:
     out: str | None = _setting(None, "run", "the run folder")
     resume: bool = _setting(False, "run", "continue the run in --out, or start it if there is none")
     stop_at: int | None = _setting(None, "run", "stop after this step with a checkpoint", least=1)
-    save_every: int = _setting(0, "run", "steps between checkpoints; 0 for the last step only", least=0)
+    save_every: int = _setting(0, "run", "steps between checkpoints; 0 to save by the clock", least=0)
     eval_every: int = _setting(0, "run", "steps between validations; 0 for the last step only", least=0)
-    keep: int = _setting(3, "run", "checkpoints to keep", least=1)
-    max_restarts: int = _setting(0, "run", "times to resume by itself after a rank dies", least=0)
+    keep: int = _setting(3, "run", "newest checkpoints to keep, beside the best", least=1)
+    max_restarts: int = _setting(0, "run", "times to resume by itself after a rank dies or hangs", least=0)
     tracker: tuple[str, ...] = _setting(
         (), "run", "where else to send metrics", choices=("tensorboard", "wandb")
     )
@@ -159,6 +161,14 @@ class Settings:
     wandb_project: str = _setting("accel", "run", "wandb project")
     wandb_group: str | None = _setting(None, "run", "wandb group, with one run per rank")
     wandb_team: str | None = _setting(None, "run", "wandb team")
+    save_minutes: float = _setting(
+        30.0, "run", "minutes between checkpoints without --save-every; 0 for none", least=0
+    )
+    eval_rows: int = _setting(0, "run", "most rows of a part to evaluate; 0 for all", least=0)
+    # Under NCCL's ten minutes, after which the ranks that wait would fail without naming the one at fault.
+    hang_timeout: float = _setting(
+        480.0, "run", "seconds without progress after which a rank is hung; 0 for never", least=0
+    )
 
     config: str | None = _setting(None, "files", "a JSON, YAML or TOML file of these settings")
     deepspeed_config: str | Mapping[str, Any] | None = _setting(None, "files", "a DeepSpeed config file")

@@ -8,7 +8,7 @@ from accel.models import export
 
 
 def run(args: argparse.Namespace) -> int:
-    source = open_source(args.source)
+    source = open_source(args.source, args.checkpoint)
     export(source.builder, args.out, tokenizer=source.run)
     say(f"Wrote {args.out}: {source.builder.config}")
     return 0

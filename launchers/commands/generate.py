@@ -16,12 +16,14 @@ def run(args: argparse.Namespace) -> int:
     sampling = {name: getattr(args, name) for name in ("max_tokens", "temperature", "top_k", "top_p", "seed")}
     Sampling(**sampling)  # Refuses bad values before any weight is read.
     hw = get_accelerator(args.backend)
-    source = open_source(args.source)
+    source = open_source(args.source, args.checkpoint)
     config = source.builder.config
     if config.task != "lm":
         raise ModelError(f"{args.source} is {config}. Only a model trained with --task lm writes text.")
     # Only the run knows the alphabet of its `chars`.
-    tokenizer = load_tokenizer(args.source if args.tokenizer in (None, "chars") else args.tokenizer)
+    tokenizer = load_tokenizer(
+        (source.run or args.source) if args.tokenizer in (None, "chars") else args.tokenizer
+    )
     if tokenizer.vocab_size > config.vocab_size:
         raise SettingsError(
             f"The tokenizer has {tokenizer.vocab_size} tokens, and the model knows {config.vocab_size}. "

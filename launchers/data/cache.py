@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from accel.errors import DataError, SettingsError
+from accel.launchers.locks import claim_if_unused, mark_in_use
 
 FORMAT = 2  # raise it when the same files would give other entries
 LIMIT_VARIABLE = "ACCEL_CACHE_GB"
@@ -122,18 +123,10 @@ def _open_if_whole(folder: Path) -> Entry | None:
 
 
 def _map(path: Path) -> Any:
-    """The map keeps the open file, and with it a shared lock that marks the entry as in use."""
+    """The map keeps the open file, and with it the mark that the entry is in use."""
     with open(path, "rb") as file:
-        with suppress(OSError):
-            _lock(file, exclusive=False)
+        mark_in_use(file)
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
-
-
-def _lock(file: Any, exclusive: bool) -> None:
-    if sys.platform != "win32":  # Windows itself refuses to remove a mapped file.
-        import fcntl
-
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
 
 
 def _limit_bytes() -> float:
@@ -158,10 +151,9 @@ def _evict(limit: float, spared: Path) -> None:
         if total > limit and folder.stem != spared.name:
             with suppress(OSError, Timeout), ExitStack() as held:
                 held.enter_context(FileLock(folder.with_suffix(".lock"), timeout=0))
-                for path in folder.iterdir():
-                    _lock(held.enter_context(open(path, "rb+")), exclusive=True)
-                shutil.rmtree(folder)
-                total -= size
+                if all(claim_if_unused(held.enter_context(open(path, "rb+"))) for path in folder.iterdir()):
+                    shutil.rmtree(folder)
+                    total -= size
 
 
 def _state(path: Path) -> tuple[int, int, int]:

@@ -9,6 +9,7 @@ import logging
 import os
 import signal
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,16 +26,19 @@ from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCP
 
 from accel.backends.network import choose_interface
 from accel.errors import SettingsError
+from accel.launchers.processes.heartbeat import FOLDER_VARIABLE
 from accel.launchers.processes.job import Job
 from accel.launchers.processes.rank import ATTEMPT_VARIABLE, Failure, python_arguments, recorded_failures
 from accel.launchers.processes.reaper import Reaper, signal_groups
 from accel.launchers.processes.signals import handling
+from accel.launchers.processes.watchdog import Watchdog
 
 JOIN_SECONDS = 600
 # Between SIGTERM and SIGKILL, once another rank has failed.
 GRACE_SECONDS = 3
 # A machine whose launcher has been silent for this long is lost.
 SILENCE_SECONDS = 30
+HANG_CODE = 124  # As `timeout` exits.
 _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
@@ -90,7 +94,8 @@ class _Agent(LocalElasticAgent):
         self._errors = reaper.folder / "errors"
         self._errors.mkdir()
         self._ranks: dict[int, Popen[Any]] = {}
-        self._signalled = False
+        self._signalled_at: float | None = None
+        self._abort: Failure | None = None
         self._under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
         arguments = python_arguments(self._errors, job.program, job.redirect_cuda)
         spec = WorkerSpec(
@@ -113,12 +118,17 @@ class _Agent(LocalElasticAgent):
         self.failure, self._finished = None, False
         self._pulse = (-1, time.monotonic())
         os.environ[ATTEMPT_VARIABLE] = str(self._max_restarts - self._remaining_restarts)
+        watched = Path(tempfile.mkdtemp(dir=self._reaper.folder))
+        os.environ[FOLDER_VARIABLE] = str(watched)
         pids = super()._start_workers(worker_group)
         self._reaper.watch(pids.values())
         handlers = self._pcontext.subprocess_handlers  # type: ignore[union-attr]
         self._ranks = {
             worker.global_rank: handlers[worker.local_rank].proc for worker in worker_group.workers
         }
+        self._watchdog = Watchdog(
+            watched, {rank: own.pid for rank, own in self._ranks.items()}, self._nodes > 1
+        )
         # torch's handlers kill the ranks after 30 seconds, which may be in the middle of their last save.
         for number in _FORWARDED:
             ignored = number == signal.SIGHUP and self._under_nohup
@@ -126,12 +136,16 @@ class _Agent(LocalElasticAgent):
         return pids
 
     def _forward(self, number: int, frame: object) -> None:
-        self._signalled = True
+        self._signalled_at = self._signalled_at or time.monotonic()
+        # One key press can arrive twice. A later signal means now, whatever the ranks are doing.
+        if number != signal.SIGHUP and time.monotonic() - self._signalled_at > 1:
+            self._abort = Failure(time.time(), 128 + number, "accel: interrupted")
         for process in self._ranks.values():
             process.send_signal(number)
+            process.send_signal(signal.SIGCONT)  # A stopped rank hears nothing.
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        failure = self._local_failure()
+        failure = self._abort or self._local_failure() or self._hang()
         done = all(process.poll() == 0 for process in self._ranks.values())
         if self._nodes > 1:
             failure, done = self._confer(worker_group.store, failure, done)
@@ -142,7 +156,7 @@ class _Agent(LocalElasticAgent):
             return RunResult(state=WorkerState.SUCCEEDED, return_values=dict.fromkeys(self._ranks))
         self.failure = failure
         # A user's mistake would only be made again.
-        if failure.code in (2, 130) or self._signalled:
+        if failure.code in (2, 130) or self._signalled_at:
             self._remaining_restarts = 0
         if self._remaining_restarts:
             attempt = self._max_restarts - self._remaining_restarts + 1
@@ -166,6 +180,10 @@ class _Agent(LocalElasticAgent):
             return None
         # A killed rank's sockets close a moment before it can be seen to have ended.
         return recorded[0] if time.time() - recorded[0].time > 0.3 or all(codes.values()) else None
+
+    def _hang(self) -> Failure | None:
+        verdict = self._watchdog.verdict()
+        return Failure(time.time(), HANG_CODE, verdict) if verdict else None
 
     def _confer(self, store: Any, failure: Failure | None, done: bool) -> tuple[Failure | None, bool]:
         """Share this machine's state, and learn the job's."""

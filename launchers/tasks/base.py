@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +18,12 @@ if TYPE_CHECKING:
 IGNORE = -100
 Batch = dict[str, torch.Tensor]
 Arrays = dict[str, np.ndarray]
+Numbers = range | np.ndarray
+Watch = Callable[[int], None]
+
+
+def _unwatched(done: int) -> None:
+    pass
 
 
 class Task(ABC):
@@ -46,7 +52,11 @@ class Task(ABC):
         return _tensors(self._weigh(self.rows("train", np.arange(position, position + rows))))
 
     def eval_batches(self, part: str, rows: int) -> Iterator[Batch]:
-        return map(_tensors, self._held_out(part, rows))
+        return self.batches(part, range(self.size(part)), rows)
+
+    def batches(self, part: str, numbers: Numbers, rows: int, watch: Watch = _unwatched) -> Iterator[Batch]:
+        """These rows, `rows` at a time, weighted as one batch. `watch` hears how many have been used."""
+        return map(_tensors, self._in_batches(part, numbers, rows, watch))
 
     def loss_fn(self, model: torch.nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
         return model(**batch)
@@ -58,11 +68,14 @@ class Task(ABC):
     def tokens(self, batch: Batch) -> int:
         return int(batch["attention_mask"].sum()) if "attention_mask" in batch else batch["input_ids"].numel()
 
-    def evaluate(self, engine: "Engine", part: str, rows: int) -> dict[str, float]:
-        """Figures over a whole part, the same for any `rows` and any number of ranks."""
+    def evaluate(
+        self, engine: "Engine", part: str, rows: int, most: int = 0, watch: Watch = _unwatched
+    ) -> dict[str, float]:
+        """Figures over a part, or `most` rows spread over it, the same for any `rows` and any ranks."""
         sums: dict[str, float] = defaultdict(float)
-        total = 0.0
-        for batch in self.eval_batches(part, rows):
+        total, size = 0.0, self.size(part)
+        numbers = np.arange(most) * size // most if 0 < most < size else range(size)
+        for batch in self.batches(part, numbers, rows, watch):
             means, count = engine.eval_step(engine.shard(batch), self.loss_fn, count=self.count)
             total += float(count)
             for name, mean in means.items():
@@ -72,10 +85,10 @@ class Task(ABC):
         means = {name: value / total for name, value in sums.items()}
         return means | self.figures(part, means)
 
-    def _held_out(self, part: str, rows: int) -> Iterator[Arrays]:
-        size = self.size(part)
-        for start in range(0, size, rows):
-            yield self.rows(part, np.arange(start, min(start + rows, size)))
+    def _in_batches(self, part: str, numbers: Numbers, rows: int, watch: Watch) -> Iterator[Arrays]:
+        for start in range(0, len(numbers), rows):
+            watch(start)
+            yield self.rows(part, np.asarray(numbers[start : start + rows]))
 
     def _weigh(self, rows: Arrays) -> Arrays:
         return rows

@@ -7,7 +7,7 @@ import numpy as np
 
 from accel.launchers.data.dataset import Dataset
 from accel.launchers.data.tokenizer import Tokenizer
-from accel.launchers.tasks.base import IGNORE, Arrays, Batch, Task, frame, perplexity
+from accel.launchers.tasks.base import IGNORE, Arrays, Batch, Numbers, Task, Watch, frame, perplexity
 from accel.launchers.tasks.randomness import below, uniform
 from accel.launchers.tasks.windows import Windows
 
@@ -81,11 +81,12 @@ class SeveralTerms(Task):
     def _weigh(self, rows: Arrays) -> Arrays:
         return _with_weights(rows, len(rows["input_ids"]), np.array(self._term_counts(rows)))
 
-    def _held_out(self, part: str, rows: int) -> Iterator[Arrays]:
-        # Counted over the whole part, so the figures do not depend on the batch size.
-        counts = np.sum([self._term_counts(batch) for batch in super()._held_out(part, 256)], axis=0)
-        for batch in super()._held_out(part, rows):
-            yield _with_weights(batch, self.size(part), counts)
+    def _in_batches(self, part: str, numbers: Numbers, rows: int, watch: Watch) -> Iterator[Arrays]:
+        # Counted over all the rows, so the figures do not depend on the batch size.
+        first_pass = super()._in_batches(part, numbers, 256, lambda done: watch(0))
+        counts = np.asarray(sum(np.array(self._term_counts(batch)) for batch in first_pass))
+        for batch in super()._in_batches(part, numbers, rows, watch):
+            yield _with_weights(batch, len(numbers), counts)
 
     def figures(self, part: str, means: dict[str, float]) -> dict[str, float]:
         return {"perplexity": perplexity(means["mlm_loss"])}

@@ -1,19 +1,31 @@
-"""Saving a run and picking it up again."""
+"""Saving a run, choosing which checkpoints stay, and picking the run up again."""
 
 import json
+import math
+import os
+import shlex
+import shutil
+import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from accel.backends.ranks import current_ranks
 from accel.checkpoint import Checkpoint
+from accel.engines.background_save import BackgroundSaver
 from accel.engines.base import Engine
 from accel.errors import CheckpointError, DamagedCheckpointError
 from accel.launchers.data.dataset import differences
 from accel.launchers.flags import flag_of
+from accel.launchers.processes.rank import ATTEMPT_VARIABLE
 from accel.launchers.terminal import say, warn
-from accel.launchers.training.folder import RunFolder
+from accel.launchers.training.folder import RunFolder, step_of, write_whole
+from accel.launchers.training.health import Health
+from accel.launchers.training.metrics import valid_json
 from accel.launchers.training.together import on_first_rank
+from accel.plan.settings import Settings
 
 # Once training has begun, these no longer define the weights.
 _FREE_TO_CHANGE = (
@@ -24,6 +36,8 @@ _FREE_TO_CHANGE = (
     "embedding_dropout",
     "classifier_dropout",
 )
+# Holds the process id of the launcher that last took the run back.
+_WENT_BACK = ".went-back"
 
 
 @dataclass(frozen=True)
@@ -37,10 +51,16 @@ class Progress:
 class Checkpoints:
     """`identity` is what each checkpoint says of its run: "model", "frozen", "data" and "settings"."""
 
-    def __init__(self, folder: RunFolder, identity: Mapping[str, Any], keep: int) -> None:
+    def __init__(self, folder: RunFolder, identity: Mapping[str, Any], settings: Settings) -> None:
+        # Only the first rank's is kept up.
+        self.health = Health()
         self._folder = folder
         self._identity = json.loads(json.dumps(identity))
-        self._keep = keep
+        self._keep = settings.keep
+        self._interval = math.inf if settings.save_every else 60 * settings.save_minutes or math.inf
+        self._saved_at = time.monotonic()
+        self._saver, self._remover = BackgroundSaver(), ThreadPoolExecutor(1)
+        self._latest = 0  # It may not be on the disk yet.
         self._found: list[Path] = on_first_rank(folder.checkpoints)
 
     def refuse_another_run(self) -> None:
@@ -64,18 +84,22 @@ class Checkpoints:
                 )
             return
 
-    def resume(self, engine: Engine) -> Progress:
-        """Load the newest intact checkpoint, if there is any."""
-        for skipped, path in enumerate(self._found):
+    def resume(self, engine: Engine, chosen: int | None) -> Progress:
+        """Load the checkpoint of the `chosen` step, or else the newest intact one, if there is any."""
+        chosen = None if on_first_rank(self._has_gone_back) else chosen
+        for skipped, path in enumerate([self._folder.checkpoint(chosen)] if chosen else self._found):
             try:
                 saved = engine.load(path)
             except DamagedCheckpointError as error:
+                if chosen:
+                    raise
                 warn(f"Skipping a damaged checkpoint. {error}")
                 continue
             for damaged in self._found[:skipped]:
                 warn(f"Moved {damaged.name} to {on_first_rank(self._folder.set_aside, damaged)}.")
-            # A kill may have come between the last save and the removal of the oldest.
-            on_first_rank(self._folder.keep_newest, self._keep)
+            if chosen:
+                on_first_rank(self._go_back, chosen)
+            self._saved_at = time.monotonic()
             say(f"Resumed from step {engine.steps} ({path}).")
             for name, now in self._identity["settings"].items():
                 if (before := saved["settings"].get(name, now)) != now:
@@ -94,10 +118,68 @@ class Checkpoints:
         return Progress()
 
     def save(self, engine: Engine, progress: Progress) -> None:
-        extra = {**self._identity, "position": progress.position, "metrics": progress.row}
-        frozen = not self._identity["model"]["soft_prompt"]
-        engine.save(self._folder.checkpoint(engine.steps), extra=extra, frozen=frozen)
-        on_first_rank(self._folder.keep_newest, self._keep)
+        """Returns once the state is in host memory. `wait` returns once it is on the disk."""
+        extra = {**self._identity, "position": progress.position, "metrics": valid_json(progress.row or {})}
+        path, frozen = self._folder.checkpoint(engine.steps), self._identity["frozen"] is None
+        self.wait()
+        self.tidy()
+        self._saver.save(lambda: engine.save(path, extra=extra, frozen=frozen))
+        self._latest, self._saved_at = engine.steps, time.monotonic()
+
+    def wait(self) -> None:
+        self._saver.wait()
+
+    def close(self) -> None:
+        self.wait()
+        self.tidy()
+        self._remover.shutdown()
+
+    def has_failed(self) -> bool:
+        return self._saver.error is not None
+
+    def is_overdue(self) -> bool:
+        return time.monotonic() - self._saved_at >= self._interval
+
+    def is_best(self, validation_loss: float | None) -> bool:
+        """Whether no checkpoint has one as low. Collective."""
+        lowest = on_first_rank(lambda: self.health.validation_loss(self.best()))
+        return validation_loss is not None and validation_loss < lowest
+
+    def best(self) -> int | None:
+        return self.health.best([*self._steps(), self._latest])
+
+    def tidy(self) -> None:
+        """Remove all but the newest --keep, the best, and the last that is known to be sound."""
+        if current_ranks().rank == 0 and len(steps := self._steps()) > self._keep:
+            for step in set(steps[self._keep :]) - {self.health.best(steps), self._last_sound(steps)}:
+                if hidden := self._folder.retire(self._folder.checkpoint(step)):
+                    self._remover.submit(shutil.rmtree, hidden, ignore_errors=True)
+
+    def way_back(self) -> str:
+        """For the message of a run that has gone wrong. Collective."""
+        self.wait()
+        step = on_first_rank(lambda: self._last_sound(self._steps()))
+        if step is None:
+            return ""
+        path = shlex.quote(str(self._folder.checkpoint(step)))
+        return f" To go on from the last sound checkpoint, add that to: accel train --resume --from {path}"
+
+    def _steps(self) -> list[int]:
+        return [*map(step_of, self._folder.checkpoints())]
+
+    def _last_sound(self, steps: list[int]) -> int | None:
+        return next((step for step in steps if step <= self.health.sound), None)
+
+    def _go_back(self, step: int) -> None:
+        if moved := self._folder.abandon_after(step):
+            say(f"The later checkpoints and metrics are now in {moved}. Remove it once they are of no use.")
+        write_whole(self._folder.path / _WENT_BACK, str(os.getppid()))
+
+    def _has_gone_back(self) -> bool:
+        """A restart repeats its launcher's command, but must not give up the steps made since."""
+        note = self._folder.path / _WENT_BACK
+        is_restart = os.environ.get(ATTEMPT_VARIABLE, "0") != "0"
+        return is_restart and note.exists() and note.read_text() == str(os.getppid())
 
 
 def _model_differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

@@ -5,18 +5,22 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from accel.errors import CheckpointError, SettingsError
+from accel.launchers.locks import claim_if_unused
 from accel.plan.jsonfile import read_json
 
 FORMAT = 1
 _CHECKPOINT = re.compile(r"step-(\d{8,})")
 _LOCK = ".lock"
+# A process that is reading a checkpoint marks this file of it as in use.
+MANIFEST = "manifest.json"
 # Left by a file browser, or by a start that was killed before it wrote anything.
 _HARMLESS = {_LOCK, ".run.json.tmp", ".DS_Store", "lost+found"}
 # The shell opens `> run/train.log` before the command starts.
@@ -133,11 +137,41 @@ class RunFolder:
         with writing(copy):
             return shutil.copyfile(self.metrics, copy)
 
-    def keep_newest(self, count: int) -> None:
-        for old in self.checkpoints()[count:]:
-            # Renamed first, so that a kill never leaves half a checkpoint under a checkpoint's name.
-            with writing(old):
-                shutil.rmtree(old.rename(old.with_name(f".{old.name}.removed")), ignore_errors=True)
+    def abandon_after(self, step: int) -> Path | None:
+        """Before a run goes back: move its later checkpoints, and a copy of its curve, to a new folder."""
+        later = [path for path in self.checkpoints() if step_of(path) > step]
+        if not later:
+            return None
+        target = next(
+            path for n in count(1) if not (path := self.checkpoint_root / f"abandoned-{n}").exists()
+        )
+        with writing(target):
+            target.mkdir()
+            if self.metrics.exists():
+                shutil.copyfile(self.metrics, target / self.metrics.name)
+            for path in later:
+                path.rename(target / path.name)
+        return target
+
+    def retire(self, old: Path) -> Path | None:
+        """Hide a checkpoint, so that a kill never leaves half of one under its name. Not one being read."""
+        with writing(old), ExitStack() as held:
+            with suppress(OSError):
+                if not claim_if_unused(held.enter_context((old / MANIFEST).open("rb+"))):
+                    return None
+            return old.rename(old.with_name(f".{old.name}.removed"))
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def run_of(checkpoint: str | Path) -> RunFolder | None:
+    """The run that keeps a checkpoint, or has set it aside."""
+    for folder in Path(os.path.abspath(os.path.expanduser(checkpoint))).parents[:2]:
+        if (run := RunFolder(folder.parent)).is_run() and folder == run.checkpoint_root:
+            return run
+    return None
 
 
 def write_whole(path: Path, text: str) -> None:

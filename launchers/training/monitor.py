@@ -1,22 +1,22 @@
 """Reading each step's figures from the device, and showing them to the user, the log and the trackers."""
 
-import math
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from accel.engines.base import Engine
-from accel.errors import AccelError
+from accel.launchers.processes.heartbeat import Heartbeat
+from accel.launchers.terminal import warning_line
 from accel.launchers.trackers import Trackers
 from accel.launchers.training import metrics
+from accel.launchers.training.health import Health
 from accel.launchers.training.metrics import Row
 
 # Reading a figure makes the host wait for the device, so an accelerator's figures are read in batches.
@@ -24,16 +24,18 @@ _SECONDS_BETWEEN_READS = 1.0
 # Where there is no terminal to redraw a bar on.
 _SECONDS_BETWEEN_LINES = 10.0
 _BAR = "step {n}/{total} |{bar:20}| {desc}, {remaining} left"
-NAN_PATIENCE = 10
+_PART_NAMES = {"valid": "validation", "test": "test"}
 
 
 class Monitor:
-    def __init__(self, engine: Engine, log: Path, trackers: Trackers) -> None:
+    def __init__(
+        self, engine: Engine, log: Path, trackers: Trackers, health: Health, heart: Heartbeat
+    ) -> None:
+        self.health, self.heart = health, heart
         self._engine, self._log, self._trackers = engine, log, trackers
         self._speaks = engine.rank == 0
         self._unread: list[tuple[Row, Tensor, Tensor, int]] = []
         self._read_at = self._printed_at = time.perf_counter()
-        self._nan_steps = 0
         self._seconds: dict[str, float] = defaultdict(float)
         # A bar with no terminal draws nothing, but still formats the lines of a log.
         self._bar = tqdm(
@@ -59,8 +61,8 @@ class Monitor:
     def wants_to_read(self) -> bool:
         return time.perf_counter() - self._read_at >= _SECONDS_BETWEEN_READS
 
-    def read(self) -> Row:
-        """Wait for the steps launched so far. Record all but the last, whose row is returned."""
+    def read(self) -> list[Row]:
+        """Wait for the steps launched so far, and return their rows."""
         rows, losses, norms, tokens = zip(*self._unread, strict=True)
         figures = torch.stack([*losses, *norms]).tolist()
         self._unread = []
@@ -72,13 +74,7 @@ class Monitor:
                 "grad_norm": figures[len(rows) + index],
                 "tokens_per_s": round(rate, 1),
             }
-            self._nan_steps = self._nan_steps + 1 if has_diverged(row) else 0
-            if self._nan_steps >= NAN_PATIENCE:
-                self.record(row)
-                raise divergence(row, f"for {NAN_PATIENCE} steps")
-            if row is not rows[-1]:
-                self.record(row)
-        return rows[-1]
+        return list(rows)
 
     def record(self, row: Row) -> None:
         self._trackers.log(row["step"], {name: value for name, value in row.items() if name != "step"})
@@ -86,6 +82,10 @@ class Monitor:
             return
         metrics.append(self._log, [row])
         self._show(row)
+        for warning in self.health.observe(row):
+            tqdm.write(warning_line(warning), sys.stderr)
+        if metrics.EVALUATION_STOPPED in row:
+            self.say(f"step {row['step']}: the evaluation is stopped. --resume does it again.")
         for part, prefix in (("validation", "val_"), ("test", "test_")):
             figures = [
                 f"{name[len(prefix) :]} {value:.4f}" for name, value in row.items() if name.startswith(prefix)
@@ -106,6 +106,24 @@ class Monitor:
         self._seconds[phase] += took
         if phase != "data":
             self._read_at += took  # Tokens per second is the rate of training alone.
+
+    @contextmanager
+    def evaluating(self, part: str, rows: int) -> Iterator[Callable[[int], None]]:
+        """A function to call with the number of rows done."""
+        name, began = _PART_NAMES[part], time.perf_counter()
+        next_line = began + _SECONDS_BETWEEN_LINES / 5
+
+        def show(done: int) -> None:
+            nonlocal next_line
+            self.heart.beat()
+            bar.update(done - bar.n)
+            if bar.disable and (now := time.perf_counter()) >= next_line:
+                left = tqdm.format_interval((rows - done) * (now - began) / done) if done else "?"
+                self.say(f"evaluating: {done:,}/{rows:,} {name} rows, {left} left (--eval-rows bounds them)")
+                next_line = now + _SECONDS_BETWEEN_LINES
+
+        with tqdm(desc=name, total=rows, unit="row", leave=False, delay=1, disable=self._bar.disable) as bar:
+            yield show
 
     def seconds(self) -> dict[str, float]:
         """Host time in each phase since this process started."""
@@ -132,16 +150,3 @@ class Monitor:
             left = tqdm.format_interval((steps - step) * (now - began) / max(1, step - first))
             self.say(f"step {step}/{steps}: {text}, {left} left")
             self._printed_at = now
-
-
-def has_diverged(row: Mapping[str, Any]) -> bool:
-    """A skipped step's gradients never reached the weights."""
-    return not math.isfinite(row["loss"]) or not (row.get("skipped") or math.isfinite(row["grad_norm"]))
-
-
-def divergence(row: Mapping[str, Any], how_long: str) -> AccelError:
-    return AccelError(
-        f"The loss or its gradient has been NaN or infinite {how_long}, up to step {row['step']}, so the run "
-        "stopped without saving. Lower --lr, add --warmup or --clip 1, or use --precision fp32, "
-        "and --resume from the last checkpoint."
-    )

@@ -3,8 +3,11 @@
 import json
 import logging
 import math
+import os
 import shlex
-from contextlib import ExitStack, closing
+import shutil
+from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 
 from tqdm.contrib.logging import logging_redirect_tqdm
 
@@ -18,25 +21,26 @@ from accel.launchers.compare import read_metrics
 from accel.launchers.data.dataset import Dataset
 from accel.launchers.data.tokenizer_files import save_tokenizer
 from accel.launchers.plots import plot_losses
+from accel.launchers.processes.heartbeat import Heartbeat
 from accel.launchers.tasks import Task, build_task
 from accel.launchers.terminal import say
 from accel.launchers.trackers import Trackers
 from accel.launchers.training import metrics
-from accel.launchers.training.checkpoints import Checkpoints
+from accel.launchers.training.checkpoints import Checkpoints, Progress
 from accel.launchers.training.folder import RunFolder, write_whole, writing
-from accel.launchers.training.loop import finish_step, last_step, train
+from accel.launchers.training.health import Health
+from accel.launchers.training.loop import Loop, last_step
 from accel.launchers.training.monitor import Monitor
 from accel.launchers.training.recipe import Recipe
 from accel.launchers.training.stopping import StopRequest
 from accel.launchers.training.stored import curve_settings, settings_to_store
 from accel.launchers.training.together import on_first_rank
 from accel.plan.memory import check_fits, out_of_memory_advice
-from accel.plan.plan import Plan
 from accel.plan.resolve import Request
 
 
-def run_training(request: Request, new_folder: str) -> None:
-    """`new_folder` is used where there is no --out."""
+def run_training(request: Request, new_folder: str, back_to: int | None, heart: Heartbeat) -> None:
+    """`new_folder` is used where there is no --out. `back_to` is a chosen step to resume from."""
     settings = request.settings
     hw = get_accelerator(settings.backend)
     world.join(hw)
@@ -45,6 +49,11 @@ def run_training(request: Request, new_folder: str) -> None:
     check_fits(recipe.plan(recipe.outline(), machine))
     if not settings.data:
         raise SettingsError("There is nothing to train on. Give --data with files, folders or globs.")
+    if settings.compile and hw.capabilities.host_memory and not _has_compiler():
+        raise SettingsError(
+            f"--compile needs a C++ compiler, and there is no {os.environ.get('CXX', 'g++')}. "
+            "Install one, name it in CXX, or drop --compile."
+        )
     hw.tune_process()
 
     with ExitStack() as held:
@@ -60,7 +69,7 @@ def run_training(request: Request, new_folder: str) -> None:
             "data": data.identity,
             "settings": curve_settings(plan),
         }
-        checkpoints = Checkpoints(folder, identity, settings.keep)
+        checkpoints = Checkpoints(folder, identity, settings)
         checkpoints.refuse_another_run()
         say(
             "\n".join(
@@ -73,20 +82,32 @@ def run_training(request: Request, new_folder: str) -> None:
             before = format_bytes(hw.memory_allocated())
             engine = build_engine(builder, plan)
             say(f"memory: {before} before building the model, {format_bytes(hw.memory_allocated())} after")
-            _train_in(folder, request, engine, data, task, checkpoints)
+            progress = checkpoints.resume(engine, back_to)
+            logged = on_first_rank(_open_folder, folder, request, engine, data, checkpoints)
+            _train_in(
+                folder, engine, task, checkpoints, replace(progress, row=None) if logged else progress, heart
+            )
         except Exception as error:
+            with suppress(Exception):  # The first error is the one to tell.
+                checkpoints.wait()
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            if type(error).__name__ in ("InductorError", "BackendCompilerFailed"):
+                raise SettingsError(f"torch.compile failed: {cause}. Mend that, or drop --compile.") from None
             if not hw.is_out_of_memory(error):
                 raise
-            cause = str(error).partition("\n")[0] or type(error).__name__
             raise SettingsError(f"{cause}\n{out_of_memory_advice(plan)}") from None
 
 
 def _train_in(
-    folder: RunFolder, request: Request, engine: Engine, data: Dataset, task: Task, checkpoints: Checkpoints
+    folder: RunFolder,
+    engine: Engine,
+    task: Task,
+    checkpoints: Checkpoints,
+    progress: Progress,
+    heart: Heartbeat,
 ) -> None:
+    """`progress.row` is the resumed step's line, if that is still to be written."""
     settings = engine.plan.settings
-    progress = checkpoints.resume(engine)
-    logged = on_first_rank(_open_folder, folder, request, engine.plan, data, engine.steps)
     if engine.steps >= last_step(settings):
         say(f"The run is already at step {engine.steps}. Raise --steps or --stop-at to go on.")
     stop = StopRequest()
@@ -95,28 +116,43 @@ def _train_in(
         # The engine logs each skipped step, which must not tear the progress bar.
         logging_redirect_tqdm([logging.getLogger("accel")]),
         Trackers(settings, folder.path, first_step=engine.steps + 1) as trackers,
-        closing(Monitor(engine, folder.metrics, trackers)) as monitor,
+        closing(Monitor(engine, folder.metrics, trackers, checkpoints.health, heart)) as monitor,
     ):
-        if progress.row and not logged:
-            row = {name: math.nan if value is None else value for name, value in progress.row.items()}
-            finish_step(engine, task, row, monitor)
-        train(engine, task, progress.position, monitor, checkpoints, stop)
+        loop = Loop(engine, task, monitor, checkpoints, stop, progress.position)
+        row = {name: math.nan if value is None else value for name, value in (progress.row or {}).items()}
+        world.barrier()  # A tracker may have taken long to start on one rank.
+        with heart.timed():
+            if not (row and loop.finish_step(row)):
+                loop.train()
+        with monitor.timing("save"):
+            checkpoints.close()
         monitor.close()
         on_first_rank(_plot, folder)
     say("time: " + ", ".join(f"{phase} {seconds:.1f} s" for phase, seconds in monitor.seconds().items()))
     say(f"Step {engine.steps} is saved in {folder.checkpoint(engine.steps)}.")
+    if (best := checkpoints.best()) not in (None, engine.steps):
+        loss = checkpoints.health.validation_loss(best)
+        say(f"Step {best} has the best validation loss, {loss:.4f}. See --checkpoint best.")
     if engine.steps < (settings.steps or 0):
         say(f"To continue: accel train --resume --out {shlex.quote(str(folder.path))}")
 
 
-def _open_folder(folder: RunFolder, request: Request, plan: Plan, data: Dataset, step: int) -> bool:
-    """Describe the run, and go back to `step`. Return whether that step has its line of metrics."""
+def _open_folder(
+    folder: RunFolder, request: Request, engine: Engine, data: Dataset, checkpoints: Checkpoints
+) -> bool:
+    """Describe the run, and go back to the engine's step. Return whether that has its line of metrics."""
     folder.remove_leftovers()  # First, since they may be what fills the disk.
-    folder.describe(settings_to_store(request, plan))
-    write_whole(folder.path / "plan.json", json.dumps(plan.to_json(), indent=2) + "\n")
+    folder.describe(settings_to_store(request, engine.plan))
+    write_whole(folder.path / "plan.json", json.dumps(engine.plan.to_json(), indent=2) + "\n")
     with writing(folder.path):
         save_tokenizer(data.tokenizer, folder.path)
-    return metrics.rewind(folder.metrics, step)
+    rows = metrics.rewind(folder.metrics, engine.steps)
+    checkpoints.health = Health(rows.values())
+    return engine.steps in rows
+
+
+def _has_compiler() -> bool:
+    return any(map(shutil.which, [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]))
 
 
 def _plot(folder: RunFolder) -> None:

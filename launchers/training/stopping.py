@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from accel.backends.ranks import current_ranks
+from accel.launchers.processes.rank import ATTEMPT_VARIABLE
 from accel.launchers.processes.signals import handling
 
 
@@ -32,5 +33,12 @@ class StopRequest:
                 with suppress(OSError):  # Not `print`, which this handler may have interrupted.
                     os.write(2, b"\naccel: saving after this step. Ctrl-C again quits without saving.\n")
         # One key press can arrive twice, from the terminal and from a launcher. A later one means now.
-        elif number == signal.SIGINT and time.monotonic() - self._since > 1:
+        elif time.monotonic() - self._since > 1 and (
+            number == signal.SIGINT or (number == signal.SIGTERM and _is_alone())
+        ):
             raise KeyboardInterrupt
+
+
+def _is_alone() -> bool:
+    """A launcher's copy of a scheduler's SIGTERM may be heard late, so a launcher counts those itself."""
+    return current_ranks().world_size == 1 and ATTEMPT_VARIABLE not in os.environ

@@ -3,12 +3,14 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from accel.errors import SettingsError
 from accel.launchers.data.sources import anchored
 from accel.launchers.flags import TRAIN_DEFAULTS
-from accel.launchers.training.folder import RunFolder
+from accel.launchers.processes.rank import ATTEMPT_VARIABLE
+from accel.launchers.training.folder import RunFolder, run_of, step_of
 from accel.plan.jsonfile import read_json
 from accel.plan.plan import Plan
 from accel.plan.resolve import Precedence, Request, resolve
@@ -21,6 +23,7 @@ _FORGOTTEN = {
     *(name for name, field in FIELDS.items() if field.metadata["group"] == "parallel"),
     *("backend", "tf32", "compile", "checkpoint_activations", "offload_activations", "tile_linear"),
     *("micro_batch", "accumulation", "optimizer_kernel", "out", "resume", "stop_at", "max_restarts", *_FILES),
+    "hang_timeout",
 }
 _FORGOTTEN_DEEPSPEED_KEYS = {
     *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
@@ -30,6 +33,9 @@ _FORGOTTEN_DEEPSPEED_KEYS = {
 
 def resolve_run(given: Mapping[str, Any]) -> Request:
     """`resolve`, with a resumed run's stored settings under whatever is given now."""
+    if checkpoint := chosen_checkpoint(given):
+        given = {"out": str(checkpoint.parents[1]), **given}
+        del given["from_"]
     request = resolve(given, TRAIN_DEFAULTS)
     if not request.settings.resume:
         return request
@@ -42,6 +48,23 @@ def resolve_run(given: Mapping[str, Any]) -> Request:
         return request
     stored = {name: value for name, value in _completed(folder).items() if not request.asked(name)}
     return resolve({**stored, **given}, TRAIN_DEFAULTS)
+
+
+def chosen_checkpoint(given: Mapping[str, Any]) -> Path | None:
+    """The run's own checkpoint that `--resume --from` names. Any other --from is where the run began."""
+    run = run_of(given["from_"]) if given.get("resume") and given.get("from_") else None
+    out = RunFolder(given["out"]) if given.get("out") else run
+    if not (run and out and os.path.realpath(out.path) == os.path.realpath(run.path)):
+        return None
+    path = Path(os.path.abspath(os.path.expanduser(given["from_"])))
+    # By the time of a restart, the run may have gone past it and removed it.
+    if path not in run.checkpoints() and os.environ.get(ATTEMPT_VARIABLE, "0") == "0":
+        kept = ", ".join(str(step_of(kept)) for kept in reversed(run.checkpoints())) or "none"
+        raise SettingsError(
+            f"{given['from_']} is not a checkpoint that the run keeps. The steps in {run.checkpoint_root} "
+            f"are: {kept}."
+        )
+    return path
 
 
 def _completed(folder: RunFolder) -> dict[str, Any]:

@@ -6,9 +6,10 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
+from accel.checkpoint.reader import open_tensors
 from accel.errors import ModelError
 from accel.models.huggingface import names
 from accel.models.huggingface.configs import read_config
@@ -97,7 +98,7 @@ class Pretrained:
         stored = {}
         for path in self.files.weight_files():
             try:
-                with safe_open(path, "pt") as file:
+                with open_tensors(path) as file:
                     dtypes = {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
             except (SafetensorError, OSError) as error:
                 raise ModelError(
@@ -115,6 +116,6 @@ class Pretrained:
 
 def _read(place: _Place) -> Tensor:
     path, name = place
-    with safe_open(path, "pt") as file:
+    with open_tensors(path) as file:
         # A copy, so that nothing goes on pointing into the file.
         return file.get_tensor(name).to(torch.float32, copy=True)

@@ -1,0 +1,50 @@
+"""One update from the next rows of a task."""
+
+import torch
+from torch import Tensor
+
+from accel.engines.base import Engine
+from accel.engines.batches import count_rows, take_rows, to_device
+from accel.engines.metrics import loss_of
+from accel.launchers.tasks import Task
+from accel.launchers.tasks.base import Batch
+from accel.launchers.training.monitor import Monitor
+
+# A global batch with more tokens or micro-batches than these is never held whole.
+_WHOLE_TOKENS, _WHOLE_PARTS = 2**22, 2**12
+
+
+def take_step(engine: Engine, task: Task, position: int, monitor: Monitor) -> None:
+    settings = engine.plan.settings
+    assert settings.batch and settings.accumulation
+
+    def loss_fn(model: torch.nn.Module, rows: Batch) -> dict[str, Tensor]:
+        monitor.heart.beat()
+        return task.loss_fn(model, rows)
+
+    is_large = settings.batch * task.seq_len > _WHOLE_TOKENS or settings.accumulation > _WHOLE_PARTS
+    # A pipeline schedules all of a step's micro-batches at once.
+    if is_large and settings.accumulation > 1 and settings.pipeline == 1:
+        return _step_in_parts(engine, task, range(position, position + settings.batch), monitor)
+    with monitor.timing("data"):
+        batch = task.train_batch(position, settings.batch)
+        rows = engine.shard(batch)
+    monitor.add(engine.train_step(rows, loss_fn, count=task.count), task.tokens(batch))
+
+
+def _step_in_parts(engine: Engine, task: Task, numbers: range, monitor: Monitor) -> None:
+    """Makes the rows of one micro-batch of each rank at a time."""
+    size = (engine.plan.settings.micro_batch or 1) * engine.plan.data_parallel
+    total, weights, tokens, unit = torch.zeros((), device=engine.hw.device), 0.0, 0, 0.0
+    for batch in task.batches("train", numbers, size, lambda done: monitor.heart.beat()):
+        # The weights of a step add up to about one, as a loss scale expects.
+        unit = unit or size / len(numbers) / max(1, task.count(batch))
+        rows = engine.shard(batch)
+        weight = task.count(rows) * unit if count_rows(rows) else 0
+        # A rank with nothing to count keeps in step with the others on their rows.
+        rows = rows if weight else take_rows(batch, 0, engine.plan.settings.micro_batch or 1)
+        loss = loss_of(task.loss_fn(engine.model, to_device(rows, engine.hw.device)))
+        engine.backward(loss, count=weight)
+        total, weights, tokens = total + loss.detach() * weight, weights + weight, tokens + task.tokens(batch)
+    engine.step()
+    monitor.add(engine.reduce(total) / engine.reduce(weights), tokens)

@@ -1,0 +1,105 @@
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from accel.launchers.processes.heartbeat import FOLDER_VARIABLE
+from accel.launchers.processes.watchdog import Watchdog
+from tests.cli.support import environment, is_gone, losses, rows, spawn, wait_for
+
+RANK = """
+import os, sys, time
+from accel.launchers.processes.heartbeat import Heartbeat
+
+def stuck_reading_data():
+    time.sleep(600)
+
+exec(compile("def all_reduce(): time.sleep(600)", "/lib/torch/distributed/distributed_c10d.py", "exec"))
+heart = Heartbeat(0.5)
+with heart.connected(), heart.timed():
+    with heart.timed(False):
+        print(flush=True)
+        sys.stdin.read()
+    stuck_reading_data() if os.environ["RANK"] == "1" else all_reduce()
+"""
+
+
+def test_long_work_is_waited_for_and_the_rank_that_is_not_waiting_is_named(tmp_path):
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-c", RANK],
+            env=environment(RANK=str(rank), **{FOLDER_VARIABLE: str(tmp_path)}),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+        )
+        for rank in range(2)
+    ]
+    try:
+        for rank in ranks:
+            rank.stdout.readline()
+        watchdog = Watchdog(tmp_path, {number: rank.pid for number, rank in enumerate(ranks)}, False)
+        for _ in range(4):
+            time.sleep(0.3)
+            assert watchdog.verdict() is None
+        for rank in ranks:
+            rank.stdin.close()
+        verdict = wait_for(watchdog.verdict)
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.wait()
+    assert "in stuck_reading_data\naccel: rank 1 has made no progress for 0.5 s" in verdict
+    assert "all_reduce" not in verdict
+
+
+def test_a_stopped_rank_is_named_and_the_job_restarts(train, recipe):
+    def newest_step():
+        assert launcher.poll() is None, launcher.communicate()
+        return max((int(path.name[5:]) for path in Path("run").glob("checkpoints/step-*")), default=0)
+
+    def stop_rank_1():
+        ranks = psutil.Process(launcher.pid).children()
+        next(rank for rank in ranks if rank.environ()["RANK"] == "1").suspend()
+        return ranks
+
+    endless = ["--steps", 100_000, "--save-every", 3, "--precision", "fp32"]
+    launcher = spawn(
+        *recipe, *endless, "--nproc", 2, "--max-restarts", 1, "--hang-timeout", 4, "--out", "run"
+    )
+    try:
+        wait_for(newest_step)
+        ranks = stop_rank_1()
+        wait_for(lambda: all(is_gone(rank.pid) for rank in ranks))
+        reached = newest_step()
+        wait_for(lambda: newest_step() > reached)
+        stop_rank_1()
+        launcher.terminate()
+        _, err = launcher.communicate(timeout=120)
+    finally:
+        launcher.kill()
+    assert launcher.returncode == 0 and "rank 1 has been stopped by a signal for 4 s" in err
+    assert "Stack of rank 1" in err and "loop.py" in err
+    train("whole", *endless, "--stop-at", len(rows("run")))
+    assert losses("run") == pytest.approx(losses("whole"), rel=1e-4)
+
+
+def test_a_second_signal_ends_a_job_whatever_its_ranks_do():
+    Path("deaf.py").write_text(
+        "import os, signal, time\nsignal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
+        "print(os.getpid())\ntime.sleep(600)"
+    )
+    launcher = spawn("launch", "--nproc", 1, "deaf.py")
+    try:
+        rank = int(launcher.stdout.readline())
+        launcher.terminate()
+        time.sleep(1.5)
+        assert launcher.poll() is None
+        launcher.terminate()
+        launcher.communicate(timeout=60)
+    finally:
+        launcher.kill()
+    assert launcher.returncode == 128 + signal.SIGTERM and is_gone(rank)
