@@ -21,6 +21,7 @@ setup(
         "torch>=2.7.1",
         "filelock",
         "huggingface_hub",
+        "jinja2>=3.1.6",  # Earlier sandboxes, in which chat templates run, have known ways out.
         "matplotlib",
         "numpy",
         "packaging",
@@ -34,6 +35,7 @@ setup(
     extras_require={
         "benchmarks": ["accel-hal[deepspeed,transformers]", "accelerate", "timm"],
         "deepspeed": ["deepspeed>=0.20,<0.21", "ninja"],
+        "lora": ["peft>=0.15"],
         "npu": ["torch-npu"],
         "parquet": ["pyarrow>=15"],
         "tensorboard": ["tensorboard"],
@@ -42,7 +44,7 @@ setup(
         "zstd": ["backports.zstd; python_version < '3.14'"],
         "dev": [
             "accel-hal[deepspeed,tensorboard,transformers,wandb]",
-            "accel-hal[parquet,zstd]",
+            "accel-hal[lora,parquet,zstd]",
             "accelerate",
             "datasets",
             "hypothesis",

@@ -184,8 +184,9 @@ def main() -> None:
             )
         tally = stop_ranks(scratch, command, args.kills - args.kills * 2 // 5 * 2, random.Random(args.seed))
         print(
-            f"2 processes: {tally['stops']} stopped ranks, {tally['inside a save']} inside a save, each named and "
-            f"restarted, over {tally['runs']} runs; every curve and final weight is bit-identical"
+            f"2 processes: {tally['stops']} stopped ranks, {tally['inside a save']} inside a save, "
+            f"each named and restarted, over {tally['runs']} runs; "
+            "every curve and final weight is bit-identical"
         )
 
 

@@ -120,6 +120,12 @@ def _generate(parser: Parser) -> None:
     add("--top-p", type=float, metavar="X", help="sample from the likeliest tokens that hold this share")
     add("--seed", type=int, default=0, metavar="N", help="seed of the sampling (default 0)")
     add("--tokenizer", metavar="NAME", help="for a model that comes without one")
+    add(
+        "--chat",
+        action=argparse.BooleanOptionalAction,
+        help="answer the prompt through the chat template (default: for a chat model)",
+    )
+    add("--system", metavar="TEXT", help="the system message of a chat")
     _add_backend(parser)
 
 
@@ -139,6 +145,7 @@ def _export(parser: Parser) -> None:
     add = parser.add_argument
     _add_source(parser)
     add("--out", required=True, metavar="DIR", help="a new or empty folder")
+    add("--merge", action="store_true", help="of a LoRA run, write the whole model and not the adapter")
 
 
 def _compare(parser: Parser) -> None:

@@ -15,6 +15,7 @@ from accel.launchers.training.folder import MANIFEST, RunFolder, run_of, step_of
 from accel.launchers.training.health import Health
 from accel.models.builder import ModelBuilder, builder_from_checkpoint, pretrained_builder
 from accel.models.config import ModelConfig
+from accel.models.huggingface.adapters import ADAPTER_CONFIG
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Source:
     builder: ModelBuilder
     # The folder that holds its tokenizer. None for a Hugging Face model, or a checkpoint away from its run.
     run: Path | None
+    # What `accel train` taught it. None for a Hugging Face model.
+    task: str | None = None
 
 
 def open_source(name: str, which: str | None = None) -> Source:
@@ -30,14 +33,16 @@ def open_source(name: str, which: str | None = None) -> Source:
     run = RunFolder(name)
     if run.is_run():
         run.stored_settings()  # Refuses another format.
-        return Source(_builder(_first_intact(run, which or "newest")), run.path)
+        return _source(_first_intact(run, which or "newest"), run.path)
     if which:
         raise SettingsError(
             f"--checkpoint picks from a run folder, and {name} is not one. Drop --checkpoint."
         )
     parent = run_of(name)
     if parent or os.path.isfile(Path(name, MANIFEST)):
-        return Source(_builder(_held(Path(name))), parent.path if parent else None)
+        return _source(_held(Path(name)), parent.path if parent else None)
+    if os.path.isfile(Path(name, ADAPTER_CONFIG)) and not os.path.isfile(Path(name, "config.json")):
+        raise SettingsError(f"{name} is a peft adapter. Give its run folder, or its `accel export --merge`.")
     return Source(pretrained_builder(name), None)
 
 
@@ -86,7 +91,7 @@ def _held(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def _builder(checkpoint: Checkpoint) -> ModelBuilder:
+def _source(checkpoint: Checkpoint, run: Path | None) -> Source:
     if not isinstance(checkpoint.extra, dict) or not isinstance(checkpoint.extra.get("model"), dict):
         raise CheckpointError(
             f"{checkpoint.path} was not written by `accel train`, so it does not say which model it holds. "
@@ -96,7 +101,7 @@ def _builder(checkpoint: Checkpoint) -> ModelBuilder:
     builder = builder_from_checkpoint(config, checkpoint)
     if (trained_on := checkpoint.extra.get("frozen")) and trained_on != builder.frozen_digest():
         raise CheckpointError(
-            f"The weights in {' or '.join(config.origins)} have changed since the soft prompt in "
-            f"{checkpoint.path} was trained on them. Put the earlier ones back, or train the prompt again."
+            f"The weights in {' or '.join(config.origins)} have changed since the prompt or adapter in "
+            f"{checkpoint.path} was trained on them. Put the earlier ones back, or train it again."
         )
-    return builder
+    return Source(builder, run, checkpoint.extra.get("data", {}).get("task"))

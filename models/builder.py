@@ -21,6 +21,7 @@ from accel.models.config import TASKS, ModelConfig, make_config
 from accel.models.gpt2 import GPT2
 from accel.models.huggingface.reading import Pretrained
 from accel.models.internlm import InternLM
+from accel.models.lora import base_name, is_adapter, load_peft
 from accel.models.neox import NeoX
 from accel.models.transformer import Transformer, full_shape
 from accel.models.weights import PROMPT, Saved, Weights, Without, initial_weight, reopen
@@ -69,6 +70,8 @@ class ModelBuilder:
         return model
 
     def skeleton(self) -> Transformer:
+        if self.config.lora:
+            load_peft()  # Not under the meta device, where the tensors of its imports would have no values.
         with torch.device("meta"):
             model = _FAMILIES[self.config.family](self.config)
         # Noted now, so that `weight` builds no module: an engine may call it where modules get partitioned.
@@ -90,7 +93,7 @@ class ModelBuilder:
 
     def unstored(self) -> list[str]:
         """The parameters that no source has."""
-        return [name for name in self.shapes if not any(source.provides(name) for source in self.sources)]
+        return [name for name in self.shapes if self._source_of(name) is None]
 
     def weight(self, name: str) -> Tensor:
         """One whole fp32 tensor on the host."""
@@ -101,8 +104,10 @@ class ModelBuilder:
         shape = self.shapes[name]
         self._warn_of_fresh_heads()
         with torch.device("cpu"):
-            source = next((source for source in self.sources if source.provides(name)), None)
-            value = self._initial(name, shape) if source is None else source.weight(name)
+            source = self._source_of(name)
+            value = (
+                self._initial(base_name(name), shape) if source is None else source.weight(base_name(name))
+            )
         if value.shape != shape:
             raise ModelError(
                 f"The stored {name} has shape {list(value.shape)}, and this model needs {list(shape)}. "
@@ -111,8 +116,8 @@ class ModelBuilder:
         return value.float().contiguous()
 
     def frozen_digest(self) -> str | None:
-        """Of the stored weights that a soft prompt needs, and that its checkpoints leave out."""
-        if not self.config.soft_prompt:
+        """Of the stored weights that a soft prompt or LoRA needs, and that its checkpoints leave out."""
+        if not self.config.is_partly_frozen:
             return None
         digest, unstored = hashlib.sha256(), self.unstored()
         for name, parameter in self.skeleton().named_parameters():
@@ -120,11 +125,16 @@ class ModelBuilder:
                 digest.update(self.weight(name).flatten().numpy().data)
         return digest.hexdigest()
 
+    def _source_of(self, name: str) -> Weights | None:
+        return next((source for source in self.sources if source.provides(base_name(name))), None)
+
     def _warn_of_fresh_heads(self) -> None:
         """At the first weight and no sooner, since telling needs the stored weights downloaded."""
         if self._has_warned or not self.sources:
             return
-        fresh = dict.fromkeys(name.partition(".")[0] for name in self.unstored() if name != PROMPT)
+        fresh = dict.fromkeys(
+            name.partition(".")[0] for name in self.unstored() if name != PROMPT and not is_adapter(name)
+        )
         self._has_warned = True
         if fresh and "blocks" not in fresh and current_ranks().rank == 0:
             warnings.warn(
@@ -176,8 +186,10 @@ def adapt(
     pad_id: int | None = None,
     eos_id: int | None = None,
     seed: int | None = None,
+    lora: int = 0,
+    lora_alpha: float | None = None,
 ) -> ModelBuilder:
-    """`start`'s weights under another task, other labels or a new soft prompt."""
+    """`start`'s weights under another task, other labels, a new soft prompt or low-rank adapters."""
     old = start.config
     labels = None if labels == len(old.labels) else labels
     changes = {
@@ -187,7 +199,14 @@ def adapt(
         "pad_id": pad_id,
         "eos_id": eos_id,
         "seed": seed,
+        "lora": lora or None,
+        "lora_alpha": lora_alpha,
     }
+    if old.lora and (lora or old.lora, lora_alpha or old.lora_alpha) != (old.lora, old.lora_alpha):
+        raise ModelError(
+            f"The model already has adapters of rank {old.lora} and alpha {old.lora_alpha:g}. Drop --lora "
+            "and --lora-alpha to train those, or start from its `accel export --merge`."
+        )
     values: dict[str, Any] = vars(old) | {"labels": old.labels or None}
     values |= {name: value for name, value in changes.items() if value is not None}
     if dropout is not None:
@@ -197,7 +216,7 @@ def adapt(
     if soft_prompt and (soft_prompt != old.soft_prompt or soft_prompt_ids):
         values |= {"soft_prompt": soft_prompt, "soft_prompt_ids": soft_prompt_ids}
         stale += (PROMPT,)
-    if old.soft_prompt and old.seed is not None:
+    if old.is_partly_frozen and old.seed is not None:
         values["seed"] = old.seed  # Frozen weights that were never stored come from it.
     config = make_config(**values)
     if config.labels != old.labels:
@@ -227,10 +246,15 @@ def model_builder(
         "pad_id": pad_id,
         "eos_id": eos_id,
         "seed": settings.seed,
+        "lora": settings.lora,
+        "lora_alpha": settings.lora_alpha,
     }
+    if settings.lora_alpha and not (settings.lora or (start and start.config.lora)):
+        raise ModelError("--lora-alpha scales low-rank adapters, and there are none. Add --lora RANK.")
+    task = "lm" if settings.task == "chat" else settings.task
     sizes = {name: getattr(settings, name) for name in ("layers", "hidden", "heads", "kv_heads")}
     if start is None and settings.from_ is None:
-        shared |= {"task": settings.task, "seq_len": settings.seq_len, "vocab_size": vocab_size}
+        shared |= {"task": task, "seq_len": settings.seq_len, "vocab_size": vocab_size}
         return ModelBuilder(make_config(settings.model, settings.preset, **sizes, **shared))
 
     start = start or pretrained_builder(str(settings.from_))
@@ -252,7 +276,7 @@ def model_builder(
             "Drop --tokenizer, to use the model's own."
         )
     seq_len = settings.seq_len or min(old.seq_len, _LONGEST_DEFAULT_ROW)
-    return adapt(start, task=settings.task or TASKS[old.family][0], seq_len=seq_len, **shared)
+    return adapt(start, task=task or TASKS[old.family][0], seq_len=seq_len, **shared)
 
 
 def _prompt_ids(

@@ -77,6 +77,10 @@ class ModelConfig:
     origins: tuple[str, ...] = ()
     seed: int | None = None
 
+    # The rank of the low-rank adapters, whose product is scaled by lora_alpha / lora. 0 for none.
+    lora: int = 0
+    lora_alpha: float = 0.0
+
     def __post_init__(self) -> None:
         self._check_values()
         if self.task not in TASKS[family_name(self.family)]:
@@ -112,6 +116,10 @@ class ModelConfig:
             raise ModelError(
                 f"Classification needs two labels or more, and there is only {list(self.labels)}."
             )
+        if self.lora and self.soft_prompt:
+            raise ModelError("A model has a soft prompt or LoRA, not both. Drop --lora or --soft-prompt.")
+        if self.lora > self.hidden:
+            raise ModelError(f"--lora {self.lora} is above the model's width, {self.hidden}. Try --lora 8.")
         if len(self.soft_prompt_ids) > self.soft_prompt:
             raise ModelError(
                 f"The text has {len(self.soft_prompt_ids)} tokens and the soft prompt {self.soft_prompt}. "
@@ -134,13 +142,14 @@ class ModelConfig:
             _check_count(name, getattr(self, name))
         _check_count("token_types", self.token_types)
         _check_count("soft_prompt", self.soft_prompt, least=0)
+        _check_count("lora", self.lora, least=0)
         if self.layers > MAX_LAYERS:
             raise ModelError(f"{self.layers} layers are past the limit of {MAX_LAYERS}. Use fewer.")
         for name in ("dropout", "attention_dropout", "embedding_dropout", "classifier_dropout"):
             rate = getattr(self, name)
             if (rate is not None or name == "dropout") and not (_is_number(rate) and 0 <= rate < 1):
                 raise ModelError(f"{name} is a probability below 1, not {rate!r}.")
-        for name in ("norm_eps", "rotary_share", "rotary_base"):
+        for name in ("norm_eps", "rotary_share", "rotary_base", "lora_alpha"):
             if not (_is_number(value := getattr(self, name)) and value >= 0):
                 raise ModelError(f"{name} is a number of at least 0, not {value!r}.")
         for name in ("attention_bias", "parallel_residual", "tied"):
@@ -156,6 +165,11 @@ class ModelConfig:
     @property
     def rotary_size(self) -> int:
         return int(self.head_size * self.rotary_share)
+
+    @property
+    def is_partly_frozen(self) -> bool:
+        """Whether its checkpoints leave weights out, to be found again by `origins` and `seed`."""
+        return bool(self.soft_prompt or self.lora)
 
     @property
     def predicts_tokens(self) -> bool:
@@ -199,6 +213,7 @@ class ModelConfig:
     def __str__(self) -> str:
         grouped = f" ({self.kv_heads} for keys and values)" if self.kv_heads != self.heads else ""
         prompt = f", soft prompt {self.soft_prompt}" if self.soft_prompt else ""
+        prompt += f", LoRA of rank {self.lora}" if self.lora else ""
         return (
             f"{self.family} for {self.task}: {self.layers} layers, hidden {self.hidden}, {self.heads} heads"
             f"{grouped}, MLP {self.mlp}, seq_len {self.seq_len}, vocabulary {self.vocab_size}, "
@@ -233,6 +248,8 @@ def make_config(family: str, preset: str | None = None, **options: Any) -> Model
     values |= given
     for name in ("hidden", "heads"):
         _check_count(name, values[name])
+    if values.get("lora"):
+        values["lora_alpha"] = values.get("lora_alpha") or 2 * values["lora"]
     values.setdefault("kv_heads", values["heads"])
     values.setdefault("max_positions", values["seq_len"])
     values.setdefault("mlp", _mlp_size(family, values["hidden"], values["heads"]))

@@ -4,13 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from accel.backends.deepspeed import whole_shape
+from accel.models import lora
 from accel.models.config import ModelConfig
 from accel.models.context import Context
 from accel.models.layers import Embedding, GatedMLP
 from accel.ops import VocabularyHead
 from accel.plan.shape import Architecture
 
-# Heads that a soft prompt trains along with itself, since no pretrained language model has them.
+# Heads that train along with a soft prompt or LoRA, since no pretrained language model has them.
 _TASK_HEADS = ("classifier", "regressor")
 
 
@@ -32,11 +33,15 @@ class Transformer(nn.Module):
         return head
 
     def finish(self) -> None:
-        """Freeze what a soft prompt leaves alone, and record the sizes before any engine splits them."""
+        """Freeze what a soft prompt or LoRA leaves alone, and record the sizes before any splitting."""
         config = self.config
-        if config.soft_prompt:
+        if config.lora:
+            lora.add_adapters(self, config)
+        if config.is_partly_frozen:
             for name, parameter in self.named_parameters():
-                parameter.requires_grad_(name.startswith(("embedding.prompt", *_TASK_HEADS)))
+                parameter.requires_grad_(
+                    name.startswith(("embedding.prompt", *_TASK_HEADS)) or lora.is_adapter(name)
+                )
         block, embedding = _count(self.blocks[0]), _count(self.embedding)
         self.architecture = Architecture(
             family=config.family,

@@ -12,6 +12,7 @@ from accel.checkpoint import Checkpoint
 from accel.errors import ModelError
 from accel.models.config import ModelConfig
 from accel.models.huggingface.reading import Pretrained
+from accel.models.lora import DOWN, UP
 
 PROMPT = "embedding.prompt.vectors"
 _DEVIATION = 0.02
@@ -54,7 +55,7 @@ def reopen(origin: str) -> Weights:
     """One of `ModelConfig.origins`."""
     if Path(origin).is_absolute() and not Path(origin).is_dir():
         raise ModelError(
-            f"This soft prompt was trained on the model in {origin}, which is gone. Put it back."
+            f"This soft prompt or adapter was trained on the model in {origin}, which is gone. Put it back."
         )
     if Path(origin, "manifest.json").is_file():
         return Saved(Checkpoint(origin))
@@ -65,12 +66,16 @@ def initial_weight(config: ModelConfig, name: str, shape: torch.Size) -> Tensor:
     """A function of the seed and the name, so that a rank can make its own part alone."""
     # Not torch.empty or torch.randn, whose results DeepSpeed's zero.Init casts to half precision.
     options: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
+    if UP in name:
+        return torch.zeros(shape, **options)
     if len(shape) == 1:
         return torch.full(shape, 0 if name.endswith("bias") else 1, **options)
     digest = hashlib.sha256(f"{config.seed or 0} {name}".encode()).digest()
     generator = torch.Generator("cpu").manual_seed(int.from_bytes(digest[:8], "little"))
     if name == PROMPT:
         return torch.rand(shape, generator=generator, **options) - 0.5
+    if DOWN in name:  # As peft draws it.
+        return (2 * torch.rand(shape, generator=generator, **options) - 1) / math.sqrt(shape[1])
     # With no norm after the sum, the residual stream would grow with each layer that adds to it.
     accumulates = config.family != "bert" and name.endswith(("attention.out.weight", "mlp.down.weight"))
     deviation = _DEVIATION / math.sqrt(2 * config.layers) if accumulates else _DEVIATION

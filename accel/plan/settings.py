@@ -31,12 +31,16 @@ class Settings:
         0, "model", "train this many prompt vectors and freeze the rest", least=0, bare=10
     )
     soft_prompt_init: str | None = _setting(None, "model", "text whose embeddings start the soft prompt")
+    lora: int = _setting(0, "model", "train low-rank adapters of this rank and freeze the rest", least=0)
+    lora_alpha: float | None = _setting(
+        None, "model", "LoRA's scale times its rank (default twice the rank)", above=0
+    )
 
     task: str | None = _setting(
         None,
         "data",
         "what to learn (default lm; mlm for bert)",
-        choices=("lm", "mlm", "pretrain", "classify", "regress", "multitask"),
+        choices=("lm", "chat", "mlm", "pretrain", "classify", "regress", "multitask"),
     )
     data: tuple[str, ...] = _setting((), "data", "files, folders or globs")
     split: tuple[float, float, float] = _setting(
@@ -58,6 +62,7 @@ class Settings:
         "type of the ids in flat .bin files (default uint16)",
         choices=("uint8", "uint16", "int32", "uint32", "int64"),
     )
+    chat_template: str | None = _setting(None, "data", "a Jinja file, or a model whose chat template to use")
 
     batch: int | None = _setting(None, "training", "rows in a step, over all ranks", least=1)
     micro_batch: int | None = _setting(None, "training", "rows in one forward pass on one rank", least=1)

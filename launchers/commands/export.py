@@ -1,14 +1,23 @@
-"""`accel export`: a Hugging Face folder that Transformers loads."""
+"""`accel export`: a Hugging Face folder that Transformers or peft loads."""
 
 import argparse
+import shlex
+from dataclasses import replace
 
 from accel.launchers.sources import open_source
 from accel.launchers.terminal import say
 from accel.models import export
+from accel.models.huggingface.adapters import export_adapter
 
 
 def run(args: argparse.Namespace) -> int:
     source = open_source(args.source, args.checkpoint)
-    export(source.builder, args.out, tokenizer=source.run)
-    say(f"Wrote {args.out}: {source.builder.config}")
+    config = source.builder.config
+    if config.lora and not args.merge:
+        base = export_adapter(source.builder, args.out, source.run)
+        base = base or f"what `accel export --from {shlex.quote(config.origins[0])}` writes"
+        say(f"Wrote {args.out}: a peft adapter for {base}. --merge writes the whole model.")
+    else:
+        export(source.builder, args.out, tokenizer=source.run)
+        say(f"Wrote {args.out}: {replace(config, lora=0)}")
     return 0

@@ -1,10 +1,13 @@
-"""`accel generate`: continue a prompt, one token at a time."""
+"""`accel generate`: continue a prompt, or answer it, one token at a time."""
 
 import argparse
 import sys
+from itertools import takewhile
 
 from accel.backends import get_accelerator
 from accel.errors import ModelError, SettingsError
+from accel.launchers.data.template import ChatTemplate
+from accel.launchers.data.tokenizer import Tokenizer
 from accel.launchers.data.tokenizer_files import load_tokenizer
 from accel.launchers.sources import open_source
 from accel.launchers.terminal import printable
@@ -29,7 +32,11 @@ def run(args: argparse.Namespace) -> int:
             f"The tokenizer has {tokenizer.vocab_size} tokens, and the model knows {config.vocab_size}. "
             "Use the tokenizer it was trained with."
         )
-    prompt = tokenizer.prompt(args.prompt)
+    is_chat_model = source.task == "chat" if source.task else tokenizer.chat_template is not None
+    chat = bool(args.system or (is_chat_model and args.prompt)) if args.chat is None else args.chat
+    if args.system and not chat:
+        raise SettingsError("--system is a message of a chat. Drop it, or --no-chat.")
+    prompt, stops = _as_chat(tokenizer, args) if chat else (tokenizer.prompt(args.prompt), set())
     if not prompt:
         if tokenizer.eos_id is None:
             raise SettingsError("This tokenizer has no token that starts a text. Give --prompt TEXT.")
@@ -40,8 +47,16 @@ def run(args: argparse.Namespace) -> int:
     )
     # A model can write anything, escape sequences included. A file or a pipe gets the text as it is.
     shown = printable if sys.stdout.isatty() else str
-    print(shown(args.prompt), end="", flush=True)
-    for piece in tokenizer.stream(tokens, prompt=prompt):
+    print("" if chat else shown(args.prompt), end="", flush=True)
+    for piece in tokenizer.stream(takewhile(lambda token: token not in stops, tokens), prompt=prompt):
         print(shown(piece), end="", flush=True)
     print()
     return 0
+
+
+def _as_chat(tokenizer: Tokenizer, args: argparse.Namespace) -> tuple[list[int], set[int | None]]:
+    """The ids that ask for a reply to the prompt, and those that end one."""
+    template = ChatTemplate(tokenizer)
+    messages = [{"role": "system", "content": args.system}] if args.system else []
+    text = template.render([*messages, {"role": "user", "content": args.prompt}], reply=True)
+    return tokenizer.encode(text), {template.end_of_turn, tokenizer.eos_id}

@@ -13,11 +13,12 @@ from accel.launchers.data.splits import Files, find_parts
 from accel.launchers.data.tables import NoColumnError, read_table
 from accel.launchers.data.token_files import open_token_files
 from accel.launchers.data.tokenizer import Bytes, Chars, Ids, Tokenizer
-from accel.launchers.data.tokenizer_files import NoTokenizerError, load_tokenizer
+from accel.launchers.data.tokenizer_files import NoTokenizerError, load_chat_template, load_tokenizer
 from accel.plan.settings import Settings
 from accel.textfiles import TextFile
 
 _MASKED_TASKS = ("mlm", "pretrain", "multitask")
+_NOT_FOR_CHAT = "--task chat cannot use the tokenizer {}. Use a model with bytes or a Hugging Face tokenizer."
 _MAX_UNNAMED_VOCABULARY = 2**20
 
 
@@ -38,7 +39,7 @@ def select_files(settings: Settings) -> Selection:
     files, notes = find_parts(settings)
 
     def holds_rows(path: Path) -> bool:
-        return task in ("classify", "regress") or (
+        return task in ("chat", "classify", "regress") or (
             task == "multitask" and is_table(path, settings.text_column)
         )
 
@@ -50,8 +51,10 @@ def select_files(settings: Settings) -> Selection:
             "file and one table (.jsonl, .csv or .tsv)."
         )
     # Benchmarks publish their test rows without the answers.
-    if not settings.test_data and (
-        hidden := [path for path in tables["test"] if _unlabelled(path, settings)]
+    if (
+        task != "chat"
+        and not settings.test_data
+        and (hidden := [path for path in tables["test"] if _unlabelled(path, settings)])
     ):
         tables["test"] = [path for path in tables["test"] if path not in hidden]
         notes.append(f"{describe(hidden)} has no labels, so it is left out.")
@@ -68,6 +71,10 @@ def _unlabelled(path: Path, settings: Settings) -> bool:
 def choose_tokenizer(settings: Settings, selection: Selection) -> tuple[Tokenizer, list[str]]:
     """The tokenizer and notes on the choice. `chars` reads the text once for its alphabet."""
     task, corpus, tables = selection.task, every(selection.corpus), every(selection.tables)
+    if task == "chat" and settings.tokenizer == "chars":
+        raise DataError(_NOT_FOR_CHAT.format("chars"))
+    if settings.chat_template and task != "chat":
+        raise DataError(f"--chat-template is for conversations, and the task is {task}. Add --task chat.")
     inherited, notes = _inherited(settings), []
     # A model trained on `chars` knows its own alphabet, which the new text would number differently.
     if inherited and settings.tokenizer in (None, inherited.name):
@@ -93,6 +100,10 @@ def choose_tokenizer(settings: Settings, selection: Selection) -> tuple[Tokenize
                     else "They are taken for bytes."
                 )
             )
+    if task == "chat" and isinstance(tokenizer, Chars | Ids):
+        raise DataError(_NOT_FOR_CHAT.format(tokenizer.name))
+    if settings.chat_template:
+        tokenizer.chat_template = load_chat_template(settings.chat_template)
     missing = [role for role in ("mask", "cls", "sep") if role not in tokenizer.special]
     if task in _MASKED_TASKS and missing:
         raise DataError(

@@ -35,7 +35,7 @@ class Tokenised:
     labels: list[LabelColumn] = field(default_factory=list)
 
 
-class _Pass:
+class Pass:
     """One reading of some files, with its progress bar, its digest and what was worth noting."""
 
     def __init__(self, action: str, paths: list[Path]) -> None:
@@ -85,7 +85,7 @@ class _Pass:
         return {"digest": self.digest.hexdigest(), "guessed": guessed, "empty_rows": self.empty_rows}
 
 
-def _notes(paths: list[Path], facts: dict[str, Any]) -> list[str]:
+def notes_on(paths: list[Path], facts: dict[str, Any]) -> list[str]:
     notes = [f"{paths[place]} is not UTF-8, and was read as Windows-1252." for place in facts["guessed"][:5]]
     return notes + [f"Rows left out because they have no text: {facts['empty_rows']:,}."] * bool(
         facts["empty_rows"]
@@ -96,7 +96,7 @@ def alphabet(texts: list[Path], tables: list[Path], text_column: str) -> str:
     """Every character of these text files and of these tables' text column, in order of code point."""
 
     def build(_: Path) -> dict[str, Any]:
-        reading, seen = _Pass("reading", texts + tables), np.zeros(sys.maxunicode + 1, bool)
+        reading, seen = Pass("reading", texts + tables), np.zeros(sys.maxunicode + 1, bool)
         seen[ord("\n")] = bool(tables)  # it separates rows
         with reading.bar:
             for place, file in enumerate(reading.files):
@@ -114,11 +114,11 @@ def alphabet(texts: list[Path], tables: list[Path], text_column: str) -> str:
 
 def tokenise_text(paths: list[Path], tokenizer: Tokenizer, text_column: str) -> Tokenised:
     def build(folder: Path) -> dict[str, Any]:
-        reading = _Pass("tokenising", paths)
+        reading = Pass("tokenising", paths)
         with reading.bar, open(folder / "tokens.bin", "wb") as out:
             for file in reading.files:
                 for ids in _naming(file, _documents(reading, file, tokenizer, text_column, out.tell() > 0)):
-                    _append(out, ids.astype(tokenizer.dtype, copy=False))
+                    append_ids(out, ids.astype(tokenizer.dtype, copy=False))
         return reading.facts()
 
     tables = [is_table(path, text_column) for path in paths]
@@ -131,10 +131,10 @@ def tokenise_text(paths: list[Path], tokenizer: Tokenizer, text_column: str) -> 
         if not table and column_names(path)
     ]
     tokens = Tokens.join(np.frombuffer(files["tokens.bin"], tokenizer.dtype))
-    return Tokenised(tokens, facts["digest"], _notes(paths, facts) + notes[:5])
+    return Tokenised(tokens, facts["digest"], notes_on(paths, facts) + notes[:5])
 
 
-def _append(out: BinaryIO, ids: np.ndarray) -> None:
+def append_ids(out: BinaryIO, ids: np.ndarray) -> None:
     """Written tokens go to the disk as they come, so that a large corpus does not fill the page cache."""
     windows = out.tell() // _WRITE_BACK_BYTES
     out.write(ids.data)
@@ -144,7 +144,7 @@ def _append(out: BinaryIO, ids: np.ndarray) -> None:
 
 
 def _documents(
-    reading: _Pass, file: TextFile, tokenizer: Tokenizer, text_column: str, follows: bool
+    reading: Pass, file: TextFile, tokenizer: Tokenizer, text_column: str, follows: bool
 ) -> Iterator[np.ndarray]:
     """A file's ids. The end-of-text token goes between documents; without one, a newline between rows."""
     between = [] if tokenizer.eos_id is None else [tokenizer.eos_id, *tokenizer.opening]
@@ -162,7 +162,7 @@ def _documents(
 
 def tokenise_rows(paths: list[Path], tokenizer: Tokenizer, text_column: str, label_column: str) -> Tokenised:
     def build(folder: Path) -> dict[str, Any]:
-        reading, lengths = _Pass("tokenising", paths), [0]
+        reading, lengths = Pass("tokenising", paths), [0]
         columns: list[dict[str, list[Any]]] = []
 
         def encoded(file: TextFile) -> Iterator[list[np.ndarray]]:
@@ -176,7 +176,7 @@ def tokenise_rows(paths: list[Path], tokenizer: Tokenizer, text_column: str, lab
                 columns.append({"values": [], "lines": []})
                 for rows in _naming(file, encoded(file)):
                     lengths += map(len, rows)
-                    _append(out, np.concatenate(rows).astype(tokenizer.dtype))
+                    append_ids(out, np.concatenate(rows).astype(tokenizer.dtype))
         np.cumsum(lengths, dtype="<i8").tofile(folder / "bounds.bin")
         return {**reading.facts(), "columns": columns}
 
@@ -184,7 +184,7 @@ def tokenise_rows(paths: list[Path], tokenizer: Tokenizer, text_column: str, lab
     return Tokenised(
         Tokens.join(np.frombuffer(files["tokens.bin"], tokenizer.dtype)),
         facts["digest"],
-        _notes(paths, facts),
+        notes_on(paths, facts),
         np.frombuffer(files["bounds.bin"], "<i8"),
         [LabelColumn(path, **column) for path, column in zip(paths, facts["columns"], strict=True)],
     )

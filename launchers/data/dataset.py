@@ -5,18 +5,21 @@ import math
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from fractions import Fraction
+from itertools import compress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from accel.errors import DataError
+from accel.launchers.data.chats import tokenise_chats
 from accel.launchers.data.choices import choose_tokenizer, every, select_files
 from accel.launchers.data.corpus import Tokenised, tokenise_rows, tokenise_text
 from accel.launchers.data.formats import is_token_file
 from accel.launchers.data.labels import class_ids
 from accel.launchers.data.sources import describe
 from accel.launchers.data.splits import PARTS, Files
+from accel.launchers.data.template import ChatTemplate
 from accel.launchers.data.token_files import Tokens, open_token_files
 from accel.launchers.data.tokenizer import Tokenizer
 from accel.plan.settings import Settings
@@ -37,13 +40,15 @@ class Rows:
         return len(self.targets)
 
     def part(self, span: range) -> "Rows":
-        rows = slice(span.start, span.stop)
+        return self.where(slice(span.start, span.stop))
+
+    def where(self, rows: slice | np.ndarray) -> "Rows":
         return Rows(self.tokens, self.starts[rows], self.lengths[rows], self.targets[rows])
 
 
 @dataclass
 class Dataset:
-    """`text`, `classes` and `scores` each map a part's name to that part, or are empty."""
+    """`text`, `classes`, `scores` and `chats` each map a part's name to that part, or are empty."""
 
     task: str
     name: str
@@ -52,6 +57,10 @@ class Dataset:
     text: dict[str, Tokens] = field(default_factory=dict)
     classes: dict[str, Rows] = field(default_factory=dict)
     scores: dict[str, Rows] = field(default_factory=dict)
+    # A conversation's target is the place of its first trained token, and `trained` marks them all.
+    chats: dict[str, Rows] = field(default_factory=dict)
+    trained: Tokens | None = None
+    end_of_turn: int | None = None
     labels: tuple[str, ...] | None = None
     identity: dict[str, Any] = field(default_factory=dict)
 
@@ -82,7 +91,9 @@ def load_data(settings: Settings, split_was_given: bool = False) -> Dataset:
             digest.update(part.encode())
         data.notes += text.notes
         digest.update(f"{text.digest} {len(text.tokens) * (tokenizer.eos_id is not None)}".encode())
-    if every(tables):
+    if data.task == "chat":
+        digest.update(_add_chats(data, tables, shares, settings.text_column).encode())
+    elif every(tables):
         rows = tokenise_rows(every(tables), tokenizer, settings.text_column, settings.label_column)
         data.notes += rows.notes
         _add_rows(data, rows, tables, shares)
@@ -180,28 +191,56 @@ def _read_corpus(paths: list[Path], tokenizer: Tokenizer, settings: Settings) ->
     return Tokenised(Tokens.join(*files), " ".join(file.identity for file in files), [])
 
 
+def _row_spans(files: list[tuple[str, Path, int]], shares: Sequence[float]) -> dict[str, range]:
+    """Each part's rows, from the part, the path and the number of rows of each file, in order of part."""
+    paths = {part: [path for own, path, _ in files if own == part] for part in PARTS}
+    sizes = {part: sum(size for own, _, size in files if own == part) for part in PARTS}
+    name = describe(paths["train"] or [path for _, path, _ in files])
+    spans, start = split(sizes["train"], shares, 1, name, "rows"), sizes["train"]
+    for part in PARTS[1:]:
+        if paths[part]:
+            spans[part] = _not_empty(range(start, start + sizes[part]), paths[part])
+            start += sizes[part]
+    return spans
+
+
+def _sized(tables: Files, sizes: list[int]) -> list[tuple[str, Path, int]]:
+    files = [(part, path) for part, paths in tables.items() for path in paths]
+    return [(*file, size) for file, size in zip(files, sizes, strict=True)]
+
+
+def _add_chats(data: Dataset, tables: Files, shares: Sequence[float], column: str) -> str:
+    """Returns a digest of the conversations and their parts."""
+    template = ChatTemplate(data.tokenizer)
+    chats = tokenise_chats(every(tables), data.tokenizer, template, column)
+    spans = _row_spans(_sized(tables, chats.rows_in_files), shares)
+    whole = Rows(chats.tokens, chats.bounds[:-1], np.diff(chats.bounds), chats.first_trained)
+    data.chats = {part: whole.part(span) for part, span in spans.items()}
+    data.trained, data.end_of_turn = chats.trained, template.end_of_turn
+    data.notes += chats.notes
+    if template.end_of_turn is None:
+        data.notes.append(
+            "The chat template ends a reply with no special token, so generation will not stop there."
+        )
+    return f"{chats.digest} {[len(span) for span in spans.values()]}"
+
+
 def _add_rows(data: Dataset, rows: Tokenised, tables: Files, shares: Sequence[float]) -> None:
-    parts = [part for part, paths in tables.items() for _ in paths]
     scored = [
         data.task == "regress" or (data.task == "multitask" and column.holds_scores())
         for column in rows.labels
     ]
     lengths = [len(column.values) for column in rows.labels]
     for kind in sorted(set(scored)):
-        own = [place for place, is_scored in enumerate(scored) if is_scored == kind]
-        columns, chosen = [rows.labels[place] for place in own], np.repeat(scored, lengths) == kind
-        name = describe([column.path for column in columns])
-        sizes = {part: sum(lengths[place] for place in own if parts[place] == part) for part in PARTS}
-        spans, start = split(sizes["train"], shares, 1, name, "rows"), sizes["train"]
-        for part in PARTS[1:]:
-            if paths := [rows.labels[place].path for place in own if parts[place] == part]:
-                spans[part] = _not_empty(range(start, start + sizes[part]), paths)
-                start += sizes[part]
+        own = [is_scored == kind for is_scored in scored]
+        columns, chosen = list(compress(rows.labels, own)), np.repeat(own, lengths)
+        spans = _row_spans(list(compress(_sized(tables, lengths), own)), shares)
         if kind:
             targets = np.concatenate([column.scores() for column in columns])
         else:
             data.labels, targets, notes = class_ids(columns)
-            is_cut = any(shares[1:]) or start == sizes["train"]
+            name = describe([column.path for column in columns])
+            is_cut = any(shares[1:]) or not (tables["valid"] or tables["test"])
             data.notes += notes + _check_classes(name, data.labels, targets[: len(spans["train"])], is_cut)
         whole = Rows(rows.tokens, rows.bounds[:-1][chosen], np.diff(rows.bounds)[chosen], targets)
         (data.scores if kind else data.classes).update(
@@ -239,6 +278,7 @@ def _sizes(data: Dataset) -> str:
         (data.text, "tokens"),
         (data.classes, f"rows in {len(data.labels or ())} classes"),
         (data.scores, "scored rows"),
+        (data.chats, "conversations"),
     ]
     return ", ".join(
         " / ".join(f"{len(parts[part]):,}" for part in PARTS) + f" {unit}" for parts, unit in kinds if parts

@@ -5,7 +5,8 @@ import json
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,35 @@ def read_table(file: TextFile, columns: Sequence[str]) -> Iterator[Record]:
     if items := _json_items(file, head):
         return _object_records(file, items, columns)
     return _separated_records(file, _find_header(file, head, columns))
+
+
+def read_records(
+    file: TextFile, layouts: Sequence[Sequence[str]], optional: Sequence[str]
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Records whose cells may be lists, with at least the columns of these layouts that the file has."""
+    known = {plain_name(name) for names in (*layouts, optional) for name in names}
+    if columnar_format(file.path):
+        yield from read_rows(
+            file, lambda names: [name for name in names if plain_name(name) in known] or names
+        )
+        return
+    head = list(islice(file.lines(), HEADER_WITHIN))
+    if items := _json_items(file, head):
+        for line, item in items:
+            if not isinstance(item, dict | list):
+                raise DataError(f"{file.path}, line {line}: not a JSON object. Write each record in {{ }}.")
+            yield line, item if isinstance(item, dict) else {layouts[0][0]: item}
+        return
+    for columns in layouts:
+        with suppress(NoColumnError):
+            header = _find_header(file, head, columns)
+            break
+    else:
+        wanted = "; ".join(" and ".join(columns) for columns in layouts)
+        raise NoColumnError(f"{file.path} is not JSON, and has no header with any of: {wanted}. Add one.")
+    places = [place for place, name in enumerate(header.names) if plain_name(name) in known]
+    for line, cells in _separated_records(file, replace(header, places=places)):
+        yield line, {header.names[place]: cell for place, cell in zip(places, cells, strict=True)}
 
 
 def place_in(path: Path) -> str:
@@ -120,29 +150,31 @@ def _object_records(
         if not isinstance(item, dict):
             raise DataError(f'{where}: not a JSON object. Write each record as {{"{columns[0]}": ...}}.')
         keys = list(item)
-        yield (
-            line,
-            [cell_text(where, keys[place], item[keys[place]]) for place in _locate(where, keys, columns)],
-        )
+        places = _locate(where, keys, columns)
+        try:
+            cells = [cell_text(keys[place], item[keys[place]]) for place in places]
+        except DataError as error:
+            raise DataError(f"{where}: {error}") from None
+        yield line, cells
 
 
-def cell_text(where: str, key: str, value: Any) -> str:
+def cell_text(key: str, value: Any) -> str:
     if isinstance(value, list | dict):
-        raise DataError(f"{where}: {key!r} holds a list or an object. Give one string or number.")
+        raise DataError(f"{key!r} holds a list or an object. Give one string or number.")
     if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas writes NaN for none
         return ""
     if isinstance(value, bytes):
         try:
             value = value.decode()
         except UnicodeDecodeError:
-            raise DataError(f"{where}: {key!r} holds bytes that are not UTF-8. Give text.") from None
+            raise DataError(f"{key!r} holds bytes that are not UTF-8. Give text.") from None
     if not isinstance(value, str):
         return json.dumps(value) if isinstance(value, int | float) else str(value)
     try:
         value.encode()
     except UnicodeEncodeError as error:
         raise DataError(
-            f"{where}: {key!r} holds {value[error.start]!r}, half of a character that was cut. Remove it."
+            f"{key!r} holds {value[error.start]!r}, half of a character that was cut. Remove it."
         ) from None
     return value.replace("\r\n", "\n")
 

@@ -21,6 +21,7 @@ class Tokenizer(ABC):
     special: Mapping[str, int]  # by role: pad, eos, cls, sep, mask, ...
     opening: Sequence[int] = ()  # what goes before a single text, such as [CLS]
     closing: Sequence[int] = ()
+    chat_template: str | None = None
 
     @abstractmethod
     def encode_batch(self, texts: list[str]) -> list[np.ndarray]:

@@ -15,7 +15,8 @@ from accel.textfiles import read_text
 
 _CONFIGS = ("special_tokens_map.json", "tokenizer_config.json")
 _VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json", "merges.txt")
-_LARGEST_FILE = 256 * 2**20
+_TEMPLATE = "chat_template.jinja"
+_LARGEST_FILE, _LARGEST_TEMPLATE = 256 * 2**20, 2**20
 # Older folders name no special tokens, and rely on the defaults of a Transformers class.
 _USUAL_NAMES = {
     "pad": ("[PAD]", "<pad>"),
@@ -40,6 +41,8 @@ def save_tokenizer(tokenizer: Tokenizer, folder: str | os.PathLike[str]) -> None
         **{f"{role}_token": portable.id_to_token(token) for role, token in tokenizer.special.items()},
         "accel": {"kind": type(tokenizer).__name__.lower(), "name": tokenizer.name},
     }
+    if tokenizer.chat_template is not None:
+        config["chat_template"] = tokenizer.chat_template
     if "cls" in tokenizer.special and "mask" in tokenizer.special:
         config["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
     for name, text in (
@@ -64,18 +67,42 @@ def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
     folder, file = (path, path / "tokenizer.json") if path.is_dir() else (path.parent, path)
     try:
         config = {key: value for part in _CONFIGS for key, value in _read_config(folder / part).items()}
-        return _restore(name, _read_vocabulary(name, file, config), config)
+        tokenizer = _restore(name, _read_vocabulary(name, file, config), config)
+        tokenizer.chat_template = _chat_template(folder, config)
+        return tokenizer
     except DataError:
         raise
     except Exception as error:  # the library raises nothing narrower
         raise DataError(f"The tokenizer in {name} is damaged ({error}). Copy or download it again.") from None
 
 
+def load_chat_template(source: str) -> str:
+    """From a Jinja file, or from anything that names a tokenizer."""
+    path = Path(os.path.expanduser(source))
+    if path.suffix != ".json" and (path.is_file() or path.suffix in (".jinja", ".j2")):
+        return read_text(path, _LARGEST_TEMPLATE)
+    template = load_tokenizer(path.parent if path.is_file() else source).chat_template
+    if template is None:
+        raise DataError(f"--chat-template {source} has no chat template. Give a Jinja file, or a chat model.")
+    return template
+
+
+def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
+    if (folder / _TEMPLATE).is_file():
+        return read_text(folder / _TEMPLATE, _LARGEST_TEMPLATE)
+    template = config.get("chat_template")
+    if isinstance(template, list):
+        template = {entry["name"]: entry["template"] for entry in template}.get("default")
+    return template if isinstance(template, str) else None
+
+
 def _download(name: str) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, allow_patterns=[*_CONFIGS, *_VOCABULARIES, "tokenizer.model"]))
+        return Path(
+            snapshot_download(name, allow_patterns=[*_CONFIGS, *_VOCABULARIES, "tokenizer.model", _TEMPLATE])
+        )
     except Exception as error:  # a bad name, no network, a gated model: the hub's errors share no base
         advice = suggest(name, ["bytes", "chars"]) or " Check the name and the network."
         raise DataError(

@@ -2,6 +2,7 @@
 
 from accel.launchers.data.dataset import Dataset
 from accel.launchers.tasks.base import Task
+from accel.launchers.tasks.chat import Chat
 from accel.launchers.tasks.labelled import Classify, Regress
 from accel.launchers.tasks.lm import NextToken
 from accel.launchers.tasks.masked import MaskedTokens, Pretrain
@@ -11,6 +12,7 @@ __all__ = ["Task", "build_task"]
 
 _TASKS: dict[str, type[Task]] = {
     "lm": NextToken,
+    "chat": Chat,
     "mlm": MaskedTokens,
     "pretrain": Pretrain,
     "classify": Classify,

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from accel.engines.base import Engine
 
 IGNORE = -100
+WIDTH_STEP = 8  # of padded rows: few distinct shapes, for compilers and tensor cores
 Batch = dict[str, torch.Tensor]
 Arrays = dict[str, np.ndarray]
 Numbers = range | np.ndarray

@@ -5,10 +5,8 @@ from abc import abstractmethod
 import numpy as np
 
 from accel.launchers.data.dataset import Dataset, Rows
-from accel.launchers.tasks.base import Arrays, Task, frame
+from accel.launchers.tasks.base import WIDTH_STEP, Arrays, Task, frame
 from accel.launchers.tasks.randomness import shuffled
-
-_WIDTH_STEP = 8  # few distinct shapes, for compilers and tensor cores
 
 
 class Labelled(Task):
@@ -33,7 +31,7 @@ class Labelled(Task):
         chosen = shuffled(numbers, len(table), self.seed) if part == "train" else numbers
         lengths = np.minimum(table.lengths[chosen], self.room)
         special = self.seq_len - self.room
-        width = min(self.seq_len, -(-max(1, lengths.max() + special) // _WIDTH_STEP) * _WIDTH_STEP)
+        width = min(self.seq_len, -(-max(1, lengths.max() + special) // WIDTH_STEP) * WIDTH_STEP)
         body = table.tokens.take(table.starts[chosen, None] + np.arange(width - special))
         rows = frame(body, lengths, tokenizer.opening, tokenizer.closing, tokenizer.pad_id)
         return rows | {"labels": table.targets[chosen]}

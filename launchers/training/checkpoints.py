@@ -76,7 +76,7 @@ class Checkpoints:
             changes += _model_differences(saved["model"], self._identity["model"])
             if not changes and saved["frozen"] != self._identity["frozen"]:
                 origin = next(iter(saved["model"]["origins"]), "the seed")
-                changes.append(f"the frozen weights are not those that its soft prompt had from {origin}")
+                changes.append(f"the frozen weights are not those that it had from {origin}")
             if changes:
                 raise CheckpointError(
                     f"{self._folder.path} holds another run: {'; '.join(changes)}. "
@@ -183,8 +183,8 @@ class Checkpoints:
 
 
 def _model_differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    # A soft prompt's checkpoint leaves out the frozen weights, and the seed makes any that are not stored.
-    free = {*_FREE_TO_CHANGE} - ({"seed"} if now["soft_prompt"] else set())
+    # A soft prompt or LoRA saves no frozen weights, and the seed makes any that are not stored.
+    free = {*_FREE_TO_CHANGE} - ({"seed"} if now["soft_prompt"] or now["lora"] else set())
     return [
         f"the model's {name} was {saved[name]} and is now {value}"
         for name, value in now.items()

@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 from accel.engines.source import shape_of
 from accel.errors import AccelError, SettingsError
 from accel.launchers.data.dataset import Dataset, load_data
-from accel.launchers.data.tokenizer_files import load_tokenizer
+from accel.launchers.data.tokenizer_files import load_chat_template, load_tokenizer
 from accel.launchers.sources import open_source
 from accel.launchers.terminal import warn
 from accel.launchers.training.folder import RunFolder
 from accel.models.builder import ModelBuilder, model_builder
+from accel.models.huggingface.files import GENERATION, Files
 from accel.models.presets import PUBLISHED, preset_name
 from accel.plan.machine import Machine
 from accel.plan.plan import Plan
@@ -27,8 +29,10 @@ class Recipe:
         self.request = request
         self.settings = settings = request.settings
         self._start: ModelBuilder | None = None
+        self._home: Path | str | None = None
         if settings.from_ is not None:
-            self._start = self._open("from_", open_source).builder
+            source = self._open("from_", open_source)
+            self._start, self._home = source.builder, source.run or self.settings.from_
             config = self._start.config
             if request.asked("model") and settings.model != config.family:
                 raise SettingsError(f"{settings.from_} is {config}, not {settings.model}. Drop --model.")
@@ -38,6 +42,8 @@ class Recipe:
             self.settings = replace(settings, model=str(family))
         if settings.resume and settings.tokenizer not in (None, "bytes", "chars"):
             self._open("tokenizer", load_tokenizer)
+        if settings.resume and settings.chat_template:
+            self._open("chat_template", load_chat_template)
 
     def _open(self, name: str, opener: Callable[[str], Opened]) -> Opened:
         """A run with a checkpoint holds its own model and tokenizer, so it outlives their source."""
@@ -75,11 +81,29 @@ class Recipe:
             vocab_size=tokenizer.vocab_size,
             labels=data.labels,
             pad_id=tokenizer.pad_id,
-            eos_id=tokenizer.eos_id,
+            eos_id=tokenizer.eos_id if data.end_of_turn is None else data.end_of_turn,
             encode=tokenizer.encode,
             start=self._start,
         )
         return data, builder
 
     def plan(self, builder: ModelBuilder, machine: Machine) -> Plan:
-        return make_plan(self.request, machine, shape_of(builder))
+        plan = make_plan(self.request, machine, shape_of(builder))
+        if builder.config.lora and plan.settings.tensor_parallel > 1:
+            raise SettingsError(
+                "LoRA's layers cannot be split by tensor parallelism. Use --tensor-parallel 1, with "
+                "--engine fsdp or --zero 3 if the model needs spreading."
+            )
+        return plan
+
+    def generation_settings(self, data: Dataset) -> dict[str, Any]:
+        """Those of the model that the run starts from, stopping also at the end of a chat's turn."""
+        inherited = (
+            Files(self._home).read_json(GENERATION) if self._home and data.task in ("lm", "chat") else None
+        )
+        settings = inherited or {}
+        if data.end_of_turn is not None:
+            stops = settings.get("eos_token_id", data.tokenizer.eos_id)
+            stops = [data.end_of_turn, *(stops if isinstance(stops, list) else [stops])]
+            settings["eos_token_id"] = [token for token in dict.fromkeys(stops) if token is not None]
+        return settings

@@ -8,6 +8,7 @@ import shlex
 import shutil
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from typing import Any
 
 from tqdm.contrib.logging import logging_redirect_tqdm
 
@@ -35,6 +36,7 @@ from accel.launchers.training.recipe import Recipe
 from accel.launchers.training.stopping import StopRequest
 from accel.launchers.training.stored import curve_settings, settings_to_store
 from accel.launchers.training.together import on_first_rank
+from accel.models.huggingface.files import GENERATION
 from accel.plan.memory import check_fits, out_of_memory_advice
 from accel.plan.resolve import Request
 
@@ -76,14 +78,14 @@ def run_training(request: Request, new_folder: str, back_to: int | None, heart: 
                 [f"{plan}\n", f"model: {builder.config}", f"data: {data.summary}", *data.notes, *task.notes]
             )
         )
-        if builder.config.soft_prompt and builder.config.origins:
+        if builder.config.is_partly_frozen and builder.config.origins:
             say(f"The checkpoints leave out the frozen weights, so keep {builder.config.origins[0]}.")
         try:
             before = format_bytes(hw.memory_allocated())
             engine = build_engine(builder, plan)
             say(f"memory: {before} before building the model, {format_bytes(hw.memory_allocated())} after")
             progress = checkpoints.resume(engine, back_to)
-            logged = on_first_rank(_open_folder, folder, request, engine, data, checkpoints)
+            logged = on_first_rank(_open_folder, folder, recipe, engine, data, checkpoints)
             _train_in(
                 folder, engine, task, checkpoints, replace(progress, row=None) if logged else progress, heart
             )
@@ -138,17 +140,27 @@ def _train_in(
 
 
 def _open_folder(
-    folder: RunFolder, request: Request, engine: Engine, data: Dataset, checkpoints: Checkpoints
+    folder: RunFolder, recipe: Recipe, engine: Engine, data: Dataset, checkpoints: Checkpoints
 ) -> bool:
     """Describe the run, and go back to the engine's step. Return whether that has its line of metrics."""
     folder.remove_leftovers()  # First, since they may be what fills the disk.
-    folder.describe(settings_to_store(request, engine.plan))
+    folder.describe(settings_to_store(recipe.request, engine.plan))
     write_whole(folder.path / "plan.json", json.dumps(engine.plan.to_json(), indent=2) + "\n")
     with writing(folder.path):
         save_tokenizer(data.tokenizer, folder.path)
+    if not engine.steps:
+        _keep_generation_settings(folder, recipe.generation_settings(data))
     rows = metrics.rewind(folder.metrics, engine.steps)
     checkpoints.health = Health(rows.values())
     return engine.steps in rows
+
+
+def _keep_generation_settings(folder: RunFolder, settings: dict[str, Any]) -> None:
+    """For `accel export`. An earlier start that failed may have left another model's."""
+    with writing(folder.path):
+        (folder.path / GENERATION).unlink(missing_ok=True)
+    if settings:
+        write_whole(folder.path / GENERATION, json.dumps(settings, indent=2) + "\n")
 
 
 def _has_compiler() -> bool:

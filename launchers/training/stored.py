@@ -91,7 +91,7 @@ def settings_to_store(request: Request, plan: Plan) -> dict[str, Any]:
     for name in ("data", "valid_data", "test_data"):
         if patterns := getattr(settings, name):
             stored[name] = [*map(anchored, patterns)]
-    for name in ("from_", "tokenizer"):
+    for name in ("from_", "tokenizer", "chat_template"):
         if name in stored and stored[name] not in ("bytes", "chars") and os.path.exists(stored[name]):
             stored[name] = os.path.abspath(stored[name])
     if source := settings.deepspeed_config:

@@ -10,6 +10,7 @@ from accel.errors import ModelError
 from accel.textfiles import read_text
 
 CONFIG = "config.json"
+GENERATION = "generation_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 TOKENIZER_FILES = (

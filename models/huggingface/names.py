@@ -144,6 +144,12 @@ def join(name: str, tensors: Sequence[Tensor], config: ModelConfig) -> Tensor:
 
 def split(name: str, tensor: Tensor, config: ModelConfig) -> list[Tensor]:
     """The reverse of `join`, for the formats that are written."""
+    tensors = split_outputs(name, tensor, config)
+    return [tensors[0].t()] if _is_conv1d(name, config) else tensors
+
+
+def split_outputs(name: str, tensor: Tensor, config: ModelConfig) -> list[Tensor]:
+    """A tensor with a row for each output of our layer, as their layers divide and order those."""
     tensors = [tensor]
     if ".qkv." in name and config.family != "neox":
         groups = tensor.unflatten(0, (config.kv_heads, -1, config.head_size))
@@ -152,7 +158,7 @@ def split(name: str, tensor: Tensor, config: ModelConfig) -> list[Tensor]:
         ]
     if config.family == "gpt2" and ".qkv." in name:
         tensors = [torch.cat(tensors)]
-    return [tensors[0].t()] if _is_conv1d(name, config) else tensors
+    return tensors
 
 
 def _is_conv1d(name: str, config: ModelConfig) -> bool:

@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -14,11 +16,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from accel.errors import ModelError
+from accel.models import lora
 from accel.models.builder import ModelBuilder
 from accel.models.config import ModelConfig
 from accel.models.huggingface import names
 from accel.models.huggingface.configs import WRITTEN_AS, write_config
-from accel.models.huggingface.files import CONFIG, INDEX, WEIGHTS, Files
+from accel.models.huggingface.files import CONFIG, GENERATION, INDEX, WEIGHTS, Files
 from accel.models.transformer import Transformer
 
 
@@ -32,16 +35,30 @@ def export(
     """Write fp32 weights, the config and the files of `tokenizer` (a folder or hub name).
 
     The tokenizer defaults to that of the folder or name the model came from. `out` appears whole or not at
-    all. From a builder, one shard at a time is in memory.
+    all. From a builder, one shard at a time is in memory. Low-rank adapters are merged into the weights.
     """
     if not isinstance(model, (Transformer, ModelBuilder)):
         raise ModelError(f"export takes one of accel's own models, not {type(model).__name__}.")
-    config, out = model.config, Path(os.path.abspath(os.path.expanduser(out)))
+    config = model.config
     if config.soft_prompt:
         raise ModelError(
             "A Transformers model has no place for a soft prompt, and the other weights did not change. "
             "Use the prompt with `accel generate --from RUN`."
         )
+    weight = _weights_of(model)
+    if config.lora:
+        weight = lora.merged(config, list(ModelBuilder(config).shapes), weight)
+    with staged(out, config, tokenizer) as folder:
+        _write_weights(_their_tensors(replace(config, lora=0), weight), folder, shard_bytes)
+        write_json(folder / CONFIG, write_config(config))
+
+
+@contextmanager
+def staged(
+    out: str | os.PathLike[str], config: ModelConfig, tokenizer: str | os.PathLike[str] | None
+) -> Iterator[Path]:
+    """A folder to fill, which then gains the tokenizer's files and becomes `out`."""
+    out = Path(os.path.abspath(os.path.expanduser(out)))
     staging = out.parent / f".export-{uuid4().hex}"
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -50,8 +67,7 @@ def export(
             )
         copies = _tokenizer_files(config, tokenizer)
         staging.mkdir(parents=True)
-        _write_weights(_their_tensors(config, _weights_of(model)), staging, shard_bytes)
-        _write_json(staging / CONFIG, write_config(config))
+        yield staging
         for path in copies:
             shutil.copyfile(path, staging / path.name)
         staging.replace(out)
@@ -62,12 +78,15 @@ def export(
 
 
 def _tokenizer_files(config: ModelConfig, tokenizer: str | os.PathLike[str] | None) -> list[Path]:
-    if tokenizer is None:
-        return [path for origin in config.origins[:1] for path in Files(origin).tokenizer_files()]
-    paths = Files(tokenizer).tokenizer_files()
-    if not paths:
+    """With them, for a language model, the settings of generation."""
+    if tokenizer is None and not config.origins:
+        return []
+    files = Files(config.origins[0] if tokenizer is None else tokenizer)
+    paths = files.tokenizer_files()
+    if tokenizer is not None and not paths:
         raise ModelError(f"{tokenizer} has no tokenizer files. Give a folder with tokenizer.json.")
-    return paths
+    generation = files.find(GENERATION) if paths and config.task == "lm" else None
+    return [*paths, generation] if generation else paths
 
 
 def _weights_of(model: Transformer | ModelBuilder) -> Callable[[str], Tensor]:
@@ -121,8 +140,8 @@ def _write_weights(tensors: Iterator[tuple[str, Tensor]], folder: Path, shard_by
         weight_map = {
             name: filename for filename, inside in zip(files, written, strict=True) for name in inside
         }
-        _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-def _write_json(path: Path, value: dict[str, Any]) -> None:
+def write_json(path: Path, value: dict[str, Any]) -> None:
     path.write_text(json.dumps(value, indent=2, sort_keys=True) + "\n", "utf-8")

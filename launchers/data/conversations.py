@@ -1,0 +1,137 @@
+"""A record in one of the usual layouts of chat data, as a list of messages."""
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from accel.errors import DataError
+from accel.launchers.data.formats import plain_name
+from accel.launchers.data.tables import cell_text
+
+# The columns that make a conversation, in order of preference.
+LAYOUTS = (
+    ("messages",),
+    ("conversations",),
+    ("conversation",),
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("question", "answer"),
+    ("input", "output"),
+)
+OPTIONAL = ("system", "system_prompt", "tools", "history", "input", "context")
+_LISTED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]""", re.DOTALL)
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
+    "human": "user",
+    "observation": "tool",
+}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[dict[str, Any]]
+    # The places of the messages to learn from.
+    trained: list[int]
+    tools: Any
+
+
+def conversation_of(record: Mapping[str, Any], layouts: tuple[tuple[str, ...], ...]) -> Conversation:
+    cells = {plain_name(str(name)): value for name, value in record.items()}
+    present = [names for names in layouts if all(plain_name(name) in cells for name in names)]
+    if not present:
+        raise DataError(
+            f"no conversation is among {', '.join(map(repr, list(record)[:12]))}. Give messages, "
+            "conversations, prompt and completion, or instruction and output; or name a list of messages "
+            "with --text-column."
+        )
+    # A table of mixed layouts has every column in every row.
+    layout = next((names for names in present if cells[plain_name(names[0])]), present[0])
+    *asking, answering = (cells[plain_name(name)] for name in layout)
+    if not asking:
+        context, rest = [], _messages(layout[0], answering)
+    elif _holds_messages(asking[0]):
+        answering = _list(layout[1], answering) if _holds_messages(answering) else answering
+        context, rest = _messages(layout[0], asking[0]), _reply(layout[1], answering)
+    else:
+        extras = [name for name in ("input", "context") if name not in layout]
+        parts = [cell_text(name, cells.get(name)) for name in (layout[0], *extras)]
+        context = [{"role": "user", "content": "\n\n".join(filter(None, parts))}]
+        context, rest = _history(cells.get("history")) + context, _reply(layout[1], answering)
+    system = cell_text("system", cells.get("system") or cells.get("systemprompt"))
+    if system and not any(message["role"] == "system" for message in context + rest):
+        context.insert(0, {"role": "system", "content": system})
+    trained = [
+        place
+        for place, message in enumerate(rest, len(context))
+        if message["role"] == "assistant"
+        and message.get("weight", 1)
+        and (message["content"].strip() or message.get("tool_calls"))
+    ]
+    return Conversation(context + rest, trained, _list("tools", cells.get("tools")) or None)
+
+
+def _holds_messages(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, str) and bool(_LISTED_MESSAGES.fullmatch(value)))
+
+
+def _reply(name: str, value: Any) -> list[dict[str, Any]]:
+    return _messages(name, value if isinstance(value, list) else [{"role": "assistant", "content": value}])
+
+
+def _history(value: Any) -> list[dict[str, Any]]:
+    """Alpaca's earlier turns, as pairs of a question and its answer."""
+    pairs = _list("history", value)
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise DataError("'history' is not a list of [question, answer] pairs. Correct it, or rename it.")
+    return [
+        {"role": role, "content": cell_text("history", text)}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _messages(name: str, value: Any) -> list[dict[str, Any]]:
+    messages = []
+    for number, item in enumerate(_list(name, value), 1):
+        # Parquet gives every message every key.
+        fields = (
+            {str(key).lower(): part for key, part in item.items() if part is not None}
+            if isinstance(item, dict)
+            else {}
+        )
+        said = fields.pop("role", None) or fields.pop("from", None)
+        if (role := _ROLES.get(str(said).strip().lower())) is None:
+            raise DataError(
+                f"message {number} of {name!r} has {f'the role {str(said)[:40]!r}' if said else 'no role'}. "
+                'Write each as {"role": ..., "content": ...}, with the role system, user, assistant or tool.'
+            )
+        if not {"content", "value", "tool_calls"} & {str(key).lower() for key in item}:
+            raise DataError(f'message {number} of {name!r} has no "content". Give its text under that key.')
+        content = fields.pop("content", None) if "content" in fields else fields.pop("value", None)
+        if isinstance(content, list) and all(
+            isinstance(part, dict) and part.get("type") == "text" for part in content
+        ):
+            content = "".join(cell_text("text", part.get("text")) for part in content)
+        messages.append({"role": role, "content": cell_text("content", content), **fields})
+    return messages
+
+
+def _list(name: str, value: Any) -> list[Any]:
+    """A cell of a CSV file holds a list as JSON, or as pandas prints it."""
+    if isinstance(value, str) and value.strip():
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                value = parse(value)
+                break
+    if isinstance(value, list):
+        return value
+    if cell_text(name, value).strip():
+        raise DataError(f"{name!r} is not a list. Write it as a JSON array.")
+    return []

@@ -1,0 +1,145 @@
+"""A tokenizer's chat template: a stranger's Jinja program, run in a sandbox as Transformers runs it."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from itertools import accumulate
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from accel.errors import DataError
+from accel.launchers.data.tokenizer import Tokenizer
+from accel.textfiles import MAX_LINE
+
+Message = Mapping[str, Any]
+Span = tuple[int, int]  # of characters
+
+# Unicode's noncharacters, which no text should hold.
+_OPEN, _CLOSE, _STAND_IN = "\ufdd0\ufdef", "\ufdd1\ufdef", "\ufdd2\ufdef"
+
+
+class _Generation(Extension):
+    """`{% generation %}`, with which a template marks what the assistant writes."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Any) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.CallBlock(self.call_method("_mark"), [], [], body).set_lineno(line)
+
+    def _mark(self, caller: Any) -> str:
+        return f"{_OPEN}{caller()}{_CLOSE}"
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+    """Jinja's own filter escapes for HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        if tokenizer.chat_template is None:
+            raise DataError(
+                f"The tokenizer {tokenizer.name} has no chat template. Start --from a chat model, or train "
+                "with --chat-template and a Jinja file or a model that has one."
+            )
+        self._name, self.inner = tokenizer.name, tokenizer.portable()
+        self._tokens = {f"{role}_token": self.inner.id_to_token(at) for role, at in tokenizer.special.items()}
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+        )
+        sandbox.filters["tojson"] = _to_json
+        sandbox.globals |= {"raise_exception": _raise_exception, "strftime_now": datetime.now().strftime}
+        try:
+            self._template = sandbox.from_string(tokenizer.chat_template)
+        except (TemplateError, RecursionError, SyntaxError) as error:
+            raise DataError(
+                f"The chat template of {self._name} is not valid Jinja ({error}). Mend it."
+            ) from None
+
+        # What follows a reply, up to its first special token, is how a turn ends.
+        probe = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _STAND_IN}]
+        tail = self.render(probe).partition(_STAND_IN)[2]
+        special = {at for at, token in self.inner.get_added_tokens_decoder().items() if token.special}
+        ends = self.inner.encode(tail, add_special_tokens=False).ids
+        self.end_of_turn = next((at for at in ends if at in special or at == tokenizer.eos_id), None)
+        self._end = "" if self.end_of_turn is None else self.inner.id_to_token(self.end_of_turn) or ""
+        self._closing = "".join(tail.partition(self._end)[:2]) if self._end else tail
+
+    def render(self, messages: Sequence[Message], tools: Any = None, reply: bool = False) -> str:
+        """With `reply`, the text ends where the assistant's next turn begins."""
+        return _unmarked(self._run(messages, tools, reply))
+
+    def with_turns(
+        self, messages: Sequence[Message], tools: Any, trained: list[int]
+    ) -> tuple[str, list[Span]]:
+        """The text, and where in it the `trained` messages lie, each up to its end-of-turn token."""
+        marked = self._run(messages, tools, False)
+        text, spans = _unmarked(marked), _marked_spans(marked)
+        replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+        if not spans or (trained != replies and len(spans) != len(replies)):
+            return text, [self._find_turn(text, messages, tools, place) for place in trained]
+        if trained != replies:
+            spans = [spans[replies.index(place)] for place in trained]
+        return text, [(start, self._closed(text, start, end)) for start, end in spans]
+
+    def _find_turn(self, text: str, messages: Sequence[Message], tools: Any, place: int) -> Span:
+        if place:
+            before, through = (
+                self.render(messages[:place], tools, True),
+                self.render(messages[: place + 1], tools),
+            )
+            if text.startswith(through) and through.startswith(before):
+                end = through.rfind(self._end, len(before)) if self._end else -1
+                return len(before), len(through) if end < 0 else end + len(self._end)
+        # Some templates write a turn otherwise once more follow it. See what another content would change.
+        changed = [*messages[:place], {**messages[place], "content": _STAND_IN}, *messages[place + 1 :]]
+        before, found, after = self.render(changed, tools).partition(_STAND_IN)
+        start, end = len(before), len(text) - len(after)
+        if not (found and text.startswith(before) and text.endswith(after) and start <= end):
+            raise DataError(
+                f"the chat template of {self._name} does not show where message {place + 1} lies. "
+                "Mark the assistant's part with {% generation %} in a --chat-template."
+            )
+        return start, self._closed(text, start, end)
+
+    def _closed(self, text: str, start: int, end: int) -> int:
+        """A model that is not taught the end of its turn never stops."""
+        if text[start:end].rstrip().endswith(self._closing.strip()) and self._end:
+            return end
+        return end + len(self._closing) * text.startswith(self._closing, end)
+
+    def _run(self, messages: Sequence[Message], tools: Any, reply: bool) -> str:
+        values = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": reply}
+        pieces, size = [], 0
+        try:
+            for piece in self._template.generate(**values, **self._tokens):
+                pieces.append(piece)
+                if (size := size + len(piece)) > MAX_LINE:
+                    raise TemplateError(f"it writes more than {MAX_LINE:,} characters")
+        except Exception as error:  # The template may do anything.
+            cause = str(error)[:300].rstrip(".") or type(error).__name__
+            raise DataError(
+                f"The chat template of {self._name} failed: {cause}. "
+                "Correct the conversation, or use another --chat-template."
+            ) from None
+        return "".join(pieces)
+
+
+def _unmarked(text: str) -> str:
+    return text.replace(_OPEN, "").replace(_CLOSE, "")
+
+
+def _marked_spans(marked: str) -> list[Span]:
+    pieces = re.split(f"{_OPEN}|{_CLOSE}", marked)
+    ends = list(accumulate(map(len, pieces)))
+    return list(zip(ends[::2], ends[1::2], strict=False))
