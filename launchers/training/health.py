@@ -35,8 +35,7 @@ class Health:
             if not self._recent:
                 # For a run that rises from its start. One batch is a noisy measure, so allow it more.
                 self._first, self._lowest["training"] = loss, 2 * abs(loss) + 1
-            if not _far_above(loss, self._lowest["training"]):
-                self.sound = max(self.sound, step - 1)
+            self.vouch(step - 1, loss)
             self._recent.append(loss)
             if len(self._recent) >= _LEAST:
                 warnings += self._judge("training", median(self._recent), step)
@@ -46,6 +45,11 @@ class Health:
                 self._validation[step] = loss
                 self.sound = self.sound if self._rising else step
         return warnings
+
+    def vouch(self, step: int, loss: float) -> None:
+        """Take in a training loss of the weights after `step`."""
+        if math.isfinite(loss) and not _far_above(loss, self._lowest["training"]):
+            self.sound = max(self.sound, step)
 
     def validation_loss(self, step: int | None) -> float:
         return self._validation.get(step or 0, math.inf)

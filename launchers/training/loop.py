@@ -15,6 +15,9 @@ from accel.launchers.training.steps import take_step
 from accel.launchers.training.stopping import StopRequest
 from accel.plan.settings import Settings
 
+# Micro-batches that a rank evaluates between two looks for a signal.
+_EVALUATION_PASSES = 4
+
 
 class _Stopped(Exception):
     """A signal came during an evaluation."""
@@ -88,12 +91,11 @@ class Loop:
 
     def _evaluate(self, part: str, prefix: str) -> Row:
         settings = self.engine.plan.settings
-        rows = settings.batch or 1
-        rows = min(
-            rows, (settings.micro_batch or rows) * self.engine.plan.data_parallel * settings.pipeline * 4
-        )
-        total = min(self.task.size(part), settings.eval_rows or math.inf)
-        with self.monitor.timing("evaluation"), self.monitor.evaluating(part, int(total)) as show:
+        assert settings.batch and settings.micro_batch
+        passes = _EVALUATION_PASSES * settings.pipeline * self.engine.plan.data_parallel
+        rows, size = min(settings.batch, passes * settings.micro_batch), self.task.size(part)
+        total = min(size, settings.eval_rows or size)
+        with self.monitor.timing("evaluation"), self.monitor.evaluating(part, total) as show:
 
             def between_batches(done: int) -> None:
                 show(done)
@@ -118,14 +120,15 @@ class Loop:
             batch = task.train_batch(self.position, engine.plan.data_parallel)
             with self.monitor.heart.timed(False):
                 loss = engine.eval_step(engine.shard(batch), task.loss_fn, count=task.count)[0].get("loss", 0)
-            self.monitor.health.observe({"step": step + 1, "loss": loss, "skipped": True})
+            self.monitor.health.vouch(step, loss)
         if not math.isfinite(loss):
             raise self._failure(not_finite(step, "since the last update"))
         if step == engine.plan.settings.steps and not world.any_rank(self.monitor.health.updated):
             raise self._failure(all_skipped(row, "The run's steps"))
 
     def _failure(self, cause: str) -> AccelError:
-        return AccelError(f"{cause}{self.checkpoints.way_back()}")
+        with self.monitor.heart.timed(False):
+            return AccelError(f"{cause}{self.checkpoints.way_back()}")
 
 
 def last_step(settings: Settings) -> int:
