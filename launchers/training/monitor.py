@@ -88,7 +88,9 @@ class Monitor:
             self.say(f"step {row['step']}: the evaluation is stopped. --resume does it again.")
         for part, prefix in (("validation", "val_"), ("test", "test_")):
             figures = [
-                f"{name[len(prefix) :]} {value:.4f}" for name, value in row.items() if name.startswith(prefix)
+                f"{name[len(prefix) :]} {value:{'.4f' if value < 1e6 else '.4g'}}"
+                for name, value in row.items()
+                if name.startswith(prefix)
             ]
             if figures:
                 self.say(f"step {row['step']}: {part} {', '.join(figures)}")
@@ -101,11 +103,13 @@ class Monitor:
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
         began = time.perf_counter()
-        yield
-        took = time.perf_counter() - began
-        self._seconds[phase] += took
-        if phase != "data":
-            self._read_at += took  # Tokens per second is the rate of training alone.
+        try:
+            yield
+        finally:
+            took = time.perf_counter() - began
+            self._seconds[phase] += took
+            if phase != "data":
+                self._read_at += took  # Tokens per second is the rate of training alone.
 
     @contextmanager
     def evaluating(self, part: str, rows: int) -> Iterator[Callable[[int], None]]:
