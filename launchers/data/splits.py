@@ -67,10 +67,11 @@ def _by_name(paths: list[Path]) -> Files | None:
 
 
 def _read_name(path: Path) -> tuple[str | None, str]:
-    """The part that a file's name gives, or else its nearest folder's, and the rest of that name."""
+    """A file's part, and the rest of the name that gives it. test/train_robbery.txt is a test file."""
     if path.suffix.lower() in _PROGRAMS:
         return None, ""
-    return next((found for name in reversed(path.parts) if (found := _read_word(name))[0]), (None, ""))
+    found = [reading for name in reversed(path.parts) if (reading := _read_word(name))[0]]
+    return min(found, key=lambda reading: bool(reading[1]), default=(None, ""))
 
 
 def _read_word(name: str) -> tuple[str | None, str]:

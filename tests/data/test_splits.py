@@ -20,7 +20,7 @@ def parts_of(data):
             "d/test-00000-of-00001-ab.txt",
             "",
         ),
-        ("train/a.txt train/b.txt", "dev/a.txt", "test/a.txt", "LICENSE"),
+        ("train/a.txt train/test_pilot.txt", "dev/a.txt", "test/train_robbery.txt", "LICENSE"),
         ("train/00.txt.gz", "val.txt.gz", "test.txt.gz", ""),
         ("web_train_001.txt web_train_002.txt", "web_val_000.txt", "", ""),
         ("train.txt", "dev_matched.txt dev_mismatched.txt", "", ""),
