@@ -89,14 +89,15 @@ def test_a_stopped_rank_is_named_and_the_job_restarts(train, recipe):
 
 def test_a_second_signal_ends_a_job_whatever_its_ranks_do():
     Path("deaf.py").write_text(
-        "import os, signal, time\nsignal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
+        "import os, signal, time\nsignal.signal(signal.SIGTERM, lambda *_: print('heard'))\n"
         "print(os.getpid())\ntime.sleep(600)"
     )
     launcher = spawn("launch", "--nproc", 1, "deaf.py")
     try:
         rank = int(launcher.stdout.readline())
         launcher.terminate()
-        time.sleep(1.5)
+        assert launcher.stdout.readline() == "heard\n"
+        time.sleep(1.1)
         assert launcher.poll() is None
         launcher.terminate()
         launcher.communicate(timeout=60)
