@@ -57,7 +57,9 @@ def tuning(family="llama"):
 
 
 @pytest.fixture(autouse=True)
-def no_plots(monkeypatch):
+def quick_and_on_the_host(monkeypatch):
+    # save_pretrained imports DeepSpeed, which would settle on a simulator's device for all later tests.
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     monkeypatch.setattr("accel.launchers.training.session.plot_losses", lambda *args: None)
 
 
