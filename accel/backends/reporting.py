@@ -12,8 +12,13 @@ def print_rank_0(*values: object, **options: Any) -> None:
         print(*values, **{"flush": True, **options})
 
 
-def see_memory_usage(label: str = "memory") -> None:
-    """Print the device's memory in use, its peak and its size, on the first rank."""
+def see_memory_usage(label: str = "memory", force: bool = True) -> None:
+    """Print the device's memory in use, its peak and its size, on the first rank.
+
+    As in DeepSpeed's function of this name, `force=False` prints nothing.
+    """
+    if not force:
+        return
     hw = get_accelerator()
     print_rank_0(
         f"{label}: {format_bytes(hw.memory_allocated())} in use, "

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel.backends.cpu.library import address, first_order, is_plain, run, takes
+from accel.backends.cpu.library import address, checked_backward, is_plain, keep_for_backward, run, takes
 from accel.backends.cpu.pointwise import empty_heads, with_adjacent_features
 from accel.masks import Mask
 
@@ -40,14 +40,12 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         out = empty_heads(q)
         _solve(keep, causal, scale, (q, k, v, out))
-        ctx.save_for_backward(q, k, v)
         ctx.options = (keep, causal, scale)
-        return out
+        return keep_for_backward(ctx, out, q, k, v)
 
     @staticmethod
-    @first_order
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = ctx.saved_tensors
+    @checked_backward
+    def backward(ctx: Any, d_out: Tensor, *inputs: Tensor) -> tuple[Tensor | None, ...]:
         gradients = [empty_heads(tensor) for tensor in inputs]
         keep, causal, scale = ctx.options
         _solve(keep, causal, scale, (*inputs, d_out, *gradients))

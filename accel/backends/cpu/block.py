@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from accel.backends.cpu.attention import LARGEST_HEAD
-from accel.backends.cpu.library import address, first_order, run, takes
+from accel.backends.cpu.library import address, checked_backward, keep_for_backward, run, takes
 from accel.backends.cpu.products import FEWEST_ROWS
 
 # Tokens times the MLP's width. From here on memory matters more than the 1% that recomputing costs.
@@ -74,14 +74,13 @@ class _Block(torch.autograd.Function):
         )
         y, fields = torch.empty_like(x), form.filled(starts, [*weights, *[None] * len(weights)])
         run("block_forward", fields.buffer_info()[0], eps, kept, work, x, y)
-        ctx.save_for_backward(kept, *inputs)
         ctx.options = (form, starts, eps)
-        return y
+        return keep_for_backward(ctx, y, kept, *inputs)
 
     @staticmethod
-    @first_order
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        kept, x, *weights = (tensor.contiguous() for tensor in ctx.saved_tensors)
+    @checked_backward
+    def backward(ctx: Any, dy: Tensor, *saved: Tensor) -> tuple[Tensor | None, ...]:
+        kept, x, *weights = (tensor.contiguous() for tensor in saved)
         form, starts, eps = ctx.options
         gradients = [
             torch.empty_like(weight) if wanted else None

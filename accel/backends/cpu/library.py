@@ -118,15 +118,37 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
-def first_order(backward: Callable[[Any, Tensor], Any]) -> Callable[[Any, Tensor], Any]:
-    """torch's `once_differentiable` lets a second derivative come out as zero; this refuses it."""
+def keep_for_backward(ctx: Any, output: Tensor, *tensors: Tensor | None) -> Tensor:
+    """Save tensors for a `checked_backward`, and return `output`."""
+    ctx.save_for_backward(*tensors)
+    ctx.shapes = [None if tensor is None else tensor.shape for tensor in (output, *tensors)]
+    return output
+
+
+def checked_backward(backward: Callable[..., Any]) -> Callable[[Any, Tensor], Any]:
+    """Call `backward(ctx, gradient, *saved tensors)` if all are what the forward pass left.
+
+    Hooks, and assignments to `.data`, can put any tensor in a saved one's place.
+    """
 
     def guarded(ctx: Any, gradient: Tensor) -> Any:
+        # torch's `once_differentiable` would let a second derivative come out as zero.
         if torch.is_grad_enabled():
             raise BackendError(
                 f"accel's CPU kernels have no second derivative, so create_graph=True needs {SWITCH}=0."
             )
-        return backward(ctx, gradient)
+        tensors = (gradient, *ctx.saved_tensors)
+        for tensor, shape in zip(tensors, ctx.shapes, strict=True):
+            if shape is not None and not (
+                tensor.dtype is torch.float32 and tensor.shape == shape and is_plain(tensor)
+            ):
+                raise BackendError(
+                    f"The forward pass used a plain float32 host tensor of shape {list(shape)}, and the "
+                    f"backward pass got a {tensor.dtype} {type(tensor).__name__} of shape "
+                    f"{list(tensor.shape)} on {tensor.device} in its place. Change weights only after the "
+                    "backward pass, and have a saved-tensor hook unpack what it was given."
+                )
+        return backward(ctx, *tensors)
 
     return guarded
 

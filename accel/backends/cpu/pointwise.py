@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel.backends.cpu.library import first_order, run, takes
+from accel.backends.cpu.library import checked_backward, keep_for_backward, run, takes
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -36,13 +36,11 @@ class _Norm(torch.autograd.Function):
             bias if bias is None else bias.contiguous(),
             y,
         )
-        ctx.save_for_backward(x, weight)
-        return y
+        return keep_for_backward(ctx, y, x, weight)
 
     @staticmethod
-    @first_order
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
+    @checked_backward
+    def backward(ctx: Any, dy: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor | None, ...]:
         _, width, centred, _ = ctx.options
         gradients = (x.new_empty(x.shape), x.new_empty(width), x.new_empty(width) if centred else None)
         run("norm_backward", *ctx.options, x.contiguous(), weight.contiguous(), dy.contiguous(), *gradients)
@@ -60,14 +58,12 @@ class _Gelu(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, by_tanh: bool) -> Tensor:
         y = x.new_empty(x.shape)
         run("gelu", x.numel(), by_tanh, x.contiguous(), None, y)
-        ctx.save_for_backward(x)
         ctx.by_tanh = by_tanh
-        return y
+        return keep_for_backward(ctx, y, x)
 
     @staticmethod
-    @first_order
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        (x,) = ctx.saved_tensors
+    @checked_backward
+    def backward(ctx: Any, dy: Tensor, x: Tensor) -> tuple[Tensor, None]:
         dx = x.new_empty(x.shape)
         run("gelu", x.numel(), ctx.by_tanh, x.contiguous(), dy.contiguous(), dx)
         return dx, None
@@ -84,13 +80,11 @@ class _Swiglu(torch.autograd.Function):
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         y = gate.new_empty(gate.shape)
         run("swiglu_forward", gate.numel(), gate.contiguous(), up.contiguous(), y)
-        ctx.save_for_backward(gate, up)
-        return y
+        return keep_for_backward(ctx, y, gate, up)
 
     @staticmethod
-    @first_order
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
+    @checked_backward
+    def backward(ctx: Any, dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
         gradients = (dy.new_empty(dy.shape), dy.new_empty(dy.shape))
         run("swiglu_backward", dy.numel(), gate.contiguous(), up.contiguous(), dy.contiguous(), *gradients)
         return gradients
@@ -109,13 +103,11 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 class _Rotary(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return _turn(x, cos, sin, 1.0)
+        return keep_for_backward(ctx, _turn(x, cos, sin, 1.0), cos, sin)
 
     @staticmethod
-    @first_order
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        cos, sin = ctx.saved_tensors
+    @checked_backward
+    def backward(ctx: Any, dy: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, None, None]:
         return _turn(dy, cos, sin, -1.0), None, None
 
 

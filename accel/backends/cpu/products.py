@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel.backends.cpu.library import first_order, is_plain, run, takes
+from accel.backends.cpu.library import checked_backward, is_plain, keep_for_backward, run, takes
 
 _IGNORED = -100
 # Below this, as in generation, packing the weight costs more than the product saves.
@@ -39,13 +39,11 @@ class _Linear(torch.autograd.Function):
             y,
         )
         # A frozen layer needs no copy of its input.
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return y
+        return keep_for_backward(ctx, y, x if ctx.needs_input_grad[1] else None, weight)
 
     @staticmethod
-    @first_order
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
+    @checked_backward
+    def backward(ctx: Any, dy: Tensor, x: Tensor | None, weight: Tensor) -> tuple[Tensor | None, ...]:
         shapes = (ctx.shape, ctx.sizes[1:], ctx.sizes[1:2])
         gradients = [
             dy.new_empty(shape) if wanted else None
