@@ -50,6 +50,7 @@ setup(
             "hypothesis",
             "lightning",
             "mypy",
+            "peft",
             "pytest",
             "pytest-timeout",
             "pytest-xdist",

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from accel.backends.capabilities import Capabilities
     from accel.backends.redirect import redirect_cuda
     from accel.backends.reporting import print_rank_0, see_memory_usage
+    from accel.engines.base import Engine
+    from accel.engines.bundles import load, save
     from accel.engines.prepare import prepare
     from accel.masks import Mask
 
@@ -25,23 +27,29 @@ __all__ = [
     "AccelError",
     "Accelerator",
     "Capabilities",
+    "Engine",
     "Mask",
     "get_accelerator",
+    "load",
     "models",
     "optim",
     "prepare",
     "print_rank_0",
     "redirect_cuda",
+    "save",
     "see_memory_usage",
 ]
 
 _DEFINED_IN = {
     "Accelerator": "accel.backends.base",
     "Capabilities": "accel.backends.capabilities",
+    "Engine": "accel.engines.base",
     "Mask": "accel.masks",
+    "load": "accel.engines.bundles",
     "prepare": "accel.engines.prepare",
     "print_rank_0": "accel.backends.reporting",
     "redirect_cuda": "accel.backends.redirect",
+    "save": "accel.engines.bundles",
     "see_memory_usage": "accel.backends.reporting",
 }
 

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from accel.checkpoint import manifest
+from accel.checkpoint import manifest, values
 from accel.checkpoint.region import Region, assemble
 from accel.errors import CheckpointError
 
@@ -30,12 +30,43 @@ def open_tensors(path: Path) -> Iterator[Any]:
 
 
 class Checkpoint:
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    """One engine's checkpoint, or the object called `entry` in one that `accel.save` wrote.
+
+    A checkpoint with one engine in it needs no `entry`.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], entry: str | None = None) -> None:
         self.path = Path(path)
         self.contents = manifest.read(self.path)
-        self.step: int = self.contents["step"]
-        self.settings: dict[str, Any] = self.contents["settings"]
+        self._key_prefix = ""
+        if "objects" in self.contents:
+            self._select(entry)
         self.extra: dict[str, Any] = self.contents["extra"]
+
+    def _select(self, entry: str | None) -> None:
+        objects = self.contents["objects"]
+        engines = [name for name, contents in objects.items() if "optimizer" in contents]
+        if entry is None and len(engines) == 1:
+            entry = engines[0]
+        if entry not in objects:
+            fix = "Name them in accel.load(path, {...})" if entry is None else f"It has no {entry!r}"
+            raise CheckpointError(f"The checkpoint {self.path} holds {', '.join(map(repr, objects))}. {fix}.")
+        self._key_prefix = prefix = f"{entry}/"
+        tensors = self.contents["tensors"]
+        own = {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+        self.contents = {**self.contents, **objects[entry], "tensors": own}
+
+    @property
+    def step(self) -> int:
+        return self.contents["step"]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.contents["settings"]
+
+    def decode(self, stored: Any) -> Any:
+        """A value that `values.encode` put into the manifest."""
+        return values.decode(stored, self.read)
 
     @property
     def names(self) -> list[str]:
@@ -68,12 +99,12 @@ class Checkpoint:
         if region is None or any(saved.columns != region.columns for saved, _ in parts):
             whole = assemble(entry["shape"], dtype, ((saved, self._load(key, file)) for saved, file in parts))
             return whole if region is None else region.cut(whole)
-        values = torch.empty(region.stop - region.start, dtype=dtype, device="cpu")
+        flat = torch.empty(region.stop - region.start, dtype=dtype, device="cpu")
         for saved, file in parts:
             start, stop = max(saved.start, region.start), min(saved.stop, region.stop)
             overlap = self._load(key, file).reshape(-1)[start - saved.start : stop - saved.start]
-            values[start - region.start : stop - region.start] = overlap
-        return values
+            flat[start - region.start : stop - region.start] = overlap
+        return flat
 
     def _parts(self, key: str, wanted: Region | None) -> Iterator[tuple[Region, str]]:
         """The saved parts that may overlap the wanted region."""
@@ -88,7 +119,7 @@ class Checkpoint:
             raise manifest.damaged(self.path, f"{key} is said to lie in a file that is not listed")
         try:
             with open_tensors(self.path / file) as tensors:
-                return tensors.get_tensor(key)
+                return tensors.get_tensor(self._key_prefix + key)
         except (OSError, SafetensorError) as error:
             raise manifest.damaged(self.path, f"{file} cannot be read ({error})") from error
 

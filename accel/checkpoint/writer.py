@@ -66,6 +66,8 @@ class PartWriter:
     def __init__(self, path: Path, draft: Path, rank: int) -> None:
         self._path, self._draft = path, draft
         self._prefix = f"{draft.suffixes[-2][1:]}-rank{rank}"
+        # Put before each key, where a checkpoint holds several objects.
+        self.key_prefix = ""
         self._held: dict[str, Tensor] = {}
         self._held_bytes = 0
         self._listing: dict[str, Any] = {"files": {}, "tensors": {}}
@@ -75,6 +77,7 @@ class PartWriter:
         return f"{self._prefix}-{len(self._listing['files'])}.safetensors"
 
     def add(self, key: str, shape: Iterable[int], region: Region, values: Tensor) -> None:
+        key = self.key_prefix + key
         part = {"file": self._file, "start": region.start, "stop": region.stop}
         entry = {"shape": list(shape), "dtype": str(values.dtype).removeprefix("torch."), "parts": []}
         self._listing["tensors"][key] = entry
@@ -85,6 +88,9 @@ class PartWriter:
         self._held_bytes += values.nbytes
         if self._held_bytes >= _FILE_BYTES:
             self._flush()
+
+    def add_whole(self, key: str, values: Tensor) -> None:
+        self.add(key, values.shape, Region(0, values.numel()), values)
 
     def finish(self) -> dict[str, Any]:
         if self._held:

@@ -9,6 +9,9 @@ from accel.engines.single import SingleEngine
 
 
 class ApexDdpEngine(SingleEngine):
+    def _make_trainable(self, names: list[str]) -> list[Piece]:
+        raise self._cannot_unfreeze(names, "apex's wrapper reduces the parameters that it began with")
+
     def _place(self) -> list[Piece]:
         pieces = super()._place()
         settings = self.plan.settings

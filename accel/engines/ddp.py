@@ -14,6 +14,7 @@ from accel.engines.base import log
 from accel.engines.pieces import Piece
 from accel.engines.single import SingleEngine
 from accel.engines.updater import StepReport
+from accel.engines.usage import graph_nodes
 
 # The wrapper runs between the passes, when buffers must not change. torch 2.13 renamed the option.
 _RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
@@ -32,7 +33,8 @@ class LossCarrier(nn.Module):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.model = model
+        # Not the model itself, whose buffers and SyncBatchNorm layers a wrapper would act on.
+        self.weights = nn.ParameterList(model.parameters())
 
     def forward(self, loss: Tensor) -> Tensor:
         return loss
@@ -41,24 +43,36 @@ class LossCarrier(nn.Module):
 class DdpEngine(SingleEngine):
     def _place(self) -> list[Piece]:
         pieces = super()._place()
-        settings = self.plan.settings
-        self._reducer = None
         self._graph_was_searched = not self._may_skip_parameters
-        if not settings.delay_allreduce:
+        self._reducer: DistributedDataParallel | None = None
+        if not self.plan.settings.delay_allreduce:
+            self._build_reducer()
+        return pieces
+
+    def _build_reducer(self) -> None:
+        """It reduces the parameters that take gradients now."""
+        self._reduced = [parameter.requires_grad for parameter in self.model.parameters()]
+        if any(self._reduced):
             self._reducer = DistributedDataParallel(
                 LossCarrier(self.model),
                 init_sync=False,
-                bucket_cap_mb=settings.bucket_mb,  # type: ignore[arg-type]
+                bucket_cap_mb=self.plan.settings.bucket_mb,  # type: ignore[arg-type]
                 find_unused_parameters=self._may_skip_parameters,
                 gradient_as_bucket_view=True,
                 **_NO_BUFFER_SYNC,
             )
-        return pieces
 
     def _backward(self, loss: Tensor, last: bool) -> None:
+        if self._reducer is not None and self._reduced != [
+            p.requires_grad for p in self._parameters.values()
+        ]:
+            self._reducer = None
+            # In the middle of a step, a new reducer would miss the gradients of what has just been frozen.
+            if self._pending_passes <= 1:
+                self._build_reducer()
         if self._reducer is not None and not self._graph_was_searched:
             self._graph_was_searched = True
-            if world.any_rank(_has_reentrant_checkpoint(loss)):
+            if world.any_rank(any(node.name() == "CheckpointFunctionBackward" for node in graph_nodes(loss))):
                 self._reducer = None
                 if self.rank == 0:
                     log.warning(_REENTRANT)
@@ -85,15 +99,3 @@ class DdpEngine(SingleEngine):
             )
             grads.append(parameter.grad)
         all_reduce.average(grads, dist.group.WORLD, self.plan.settings.bucket_mb)
-
-
-def _has_reentrant_checkpoint(loss: Tensor) -> bool:
-    waiting, seen = [loss.grad_fn], set()
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            if node.name() == "CheckpointFunctionBackward":
-                return True
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return False

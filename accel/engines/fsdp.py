@@ -1,6 +1,8 @@
 """Weights, gradients and optimizer state sharded over the ranks by torch's `fully_shard`."""
 
 from collections import Counter
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,12 +18,12 @@ from torch.utils._pytree import tree_any_only, tree_map_only
 
 from accel.engines.base import Engine
 from accel.engines.dtensors import local_region, local_tensor
+from accel.engines.fsdp_holding import UnitWeights, parameter_group
 from accel.engines.older_torch import fully_shard
 from accel.engines.pieces import Piece
 from accel.engines.savers import find_blocks
-from accel.engines.scope import cast_norm_inputs
 from accel.engines.updater import StepReport
-from accel.engines.usage import UsageWatch
+from accel.engines.usage import UsageWatch, on_some_ranks_only
 from accel.errors import ModelError
 from accel.precision import half_dtype
 
@@ -37,8 +39,6 @@ class FsdpEngine(Engine):
             )
         mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, self.hw.device_type)  # type: ignore[arg-type]
         half = half_dtype(settings.precision)
-        if half:
-            cast_norm_inputs(self.model)
         precision = MixedPrecisionPolicy(
             param_dtype=half, reduce_dtype=torch.float32, cast_forward_inputs=False
         )
@@ -53,10 +53,14 @@ class FsdpEngine(Engine):
         own_model = source.shape.architecture is not None
         waiting = dict.fromkeys(source.shapes)
         self._units: list[FSDPModule] = []
+        self._unit_weights: list[UnitWeights] = []
+        # This rank's part of the gradients that were reduced outside FSDP.
+        self._reduced_apart: dict[str, Tensor] = {}
+        paths = {module: path for path, module in self.model.named_modules()}
         for module in [*self._separable_blocks(), self.model]:
             # One unit is whole at a time.
             names = [name for name in source.names_in([module]) if name in waiting]
-            source.materialize(names, self.hw.device)
+            source.materialize(names, self.hw.device, in_place=False)
             for name in names:
                 del waiting[name]
             if not own_model:
@@ -68,6 +72,12 @@ class FsdpEngine(Engine):
                 if hasattr(unit, "set_reduce_scatter_unused_params"):
                     unit.set_reduce_scatter_unused_params(True, recurse=False)
             self._units.append(unit)
+            if self._lockstep.enabled:
+                self._unit_weights.append(UnitWeights(unit, names, source, self._units))
+                arrive = self._lockstep.add(paths[module] or "the model", weights=self._unit_weights[-1])
+                if module is not self.model:
+                    module.register_forward_pre_hook(arrive, prepend=True)
+        self.model.register_forward_hook(_reshard_unless_needed)
 
         self._shards = {name: source[name] for name in source.shapes}
         return [
@@ -87,13 +97,61 @@ class FsdpEngine(Engine):
 
         return [block for block in find_blocks(self.model) if separable(block)]
 
+    def _make_trainable(self, names: list[str]) -> list[Piece]:
+        if not self._source.kept_halves.isdisjoint(names):
+            raise self._cannot_unfreeze(names, "fsdp has sharded it in half precision, with no fp32 master")
+        for unit in self._units:
+            # A unit that had nothing to train has not chosen a dtype for its gradients.
+            if group := parameter_group(unit):
+                group._init_mp_dtypes()
+        return [replace(piece, trainable=True) if piece.name in names else piece for piece in self._pieces]
+
+    def _gradient_takers(self) -> Iterable[Tensor]:
+        # The shards, and whichever whole parameters stand in for them now.
+        return [*self._shards.values(), *self.model.parameters()]
+
+    def _clear_gradients(self) -> None:
+        super()._clear_gradients()
+        self._usage.forget()
+        self._reduced_apart.clear()
+
+    def _before_backward(self, loss: Tensor) -> None:
+        if not self._lockstep.enabled:
+            return
+        reached, units = self._usage.reached_by(loss), self._unit_weights
+        # From torch 2.13, FSDP copes with unused parameters in a unit that all ranks use.
+        whole_units = hasattr(self.model, "set_reduce_scatter_unused_params")
+        parts = [
+            (unit, names) for unit in units for names in ([unit.names] if whole_units else zip(unit.names))
+        ]
+        flags = on_some_ranks_only([not reached.isdisjoint(names) for _, names in parts])
+        uneven = [unit for (unit, _), flag in zip(parts, flags, strict=True) if flag]
+        held = self._lockstep.hold_for_backward(uneven.__contains__)
+        self._held = [unit for unit in units if unit in held]
+        for unit in self._held:
+            unit.divert_gradients()
+
+    def _after_backward(self) -> None:
+        for unit in self._held if self._lockstep.enabled else ():
+            for name, whole in unit.reduce_gradients(self.plan.settings.bucket_mb).items():
+                shard = local_tensor(self._shards[name])
+                part = (
+                    local_region(self._shards[name]).cut(whole).view(shard.shape).to(shard.device, copy=True)
+                )
+                self._reduced_apart[name] = part.add_(self._reduced_apart.get(name, 0))
+        self._lockstep.release()
+
+    def _after_evaluation(self) -> None:
+        self._publish()
+
     def _update(self, divisor: float) -> StepReport:
         unused = self._usage.take_unused()
         for piece in self._updater.pieces:
             shard = self._shards[piece.name]
-            piece.master.grad = (
-                None if shard.grad is None or piece.name in unused else local_tensor(shard.grad)
-            )
+            grad = None if shard.grad is None else local_tensor(shard.grad)
+            if (apart := self._reduced_apart.pop(piece.name, None)) is not None:
+                grad = apart if grad is None else grad.add_(apart)
+            piece.master.grad = None if piece.name in unused else grad
             shard.grad = None
         report = self._updater.update(divisor)
         self._publish()
@@ -103,6 +161,12 @@ class FsdpEngine(Engine):
         # A forward pass with no backward leaves gathered weights behind, which are now stale.
         for unit in self._units:
             unit.reshard()
+
+
+def _reshard_unless_needed(model: Any, args: Any, output: Any) -> None:
+    """Otherwise `model.parameters()` would go on giving gathered copies, and freezing those has no effect."""
+    if not torch.is_grad_enabled() and not model._accel_scope.is_open:
+        model.reshard()
 
 
 def _without_views(module: nn.Module, args: Any, output: Any) -> Any:

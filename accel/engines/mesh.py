@@ -14,7 +14,7 @@ from accel.engines import all_reduce, metrics
 from accel.engines.base import LossFunction
 from accel.engines.dtensors import is_sharded, local_gradient, local_region, local_tensor
 from accel.engines.micro_batches import MicroBatch
-from accel.engines.pieces import Piece
+from accel.engines.pieces import Piece, flat_part
 from accel.engines.pipeline import Pipeline
 from accel.engines.single import SingleEngine
 from accel.engines.tensor_parallel import TensorParallel
@@ -45,6 +45,9 @@ class MeshEngine(SingleEngine):
         self._ends = self._group_of_ends() if self._pipeline else None
         return [self._piece(name, master) for name, master in self._take_masters(names).items()]
 
+    def _make_trainable(self, names: list[str]) -> list[Piece]:
+        raise self._cannot_unfreeze(names, "a split model lays out its optimizer state once")
+
     def _build_stage(self, model: Any, blocks: range) -> list[str]:
         """Make only this rank's weights, one block whole at a time. Returns their names."""
         source = self._source
@@ -63,7 +66,7 @@ class MeshEngine(SingleEngine):
         if self._tensor:
             self._tensor.split_ends(ends)
         for block in own_blocks:
-            source.materialize(source.names_in([block]), self.hw.device)
+            source.materialize(source.names_in([block]), self.hw.device, in_place=not self._tensor)
             if self._tensor:
                 self._tensor.split_block(block)
         return names
@@ -82,7 +85,7 @@ class MeshEngine(SingleEngine):
         if self._shards_state and trainable:
             start, stop = self._data_share(master)
             region = Region(region.start + start, region.start + stop, region.columns)
-            master = master.view(-1)[start:stop]
+            master = flat_part(master.view(-1)[start:stop], master.dim())
             master = master.clone() if values is not self._source[name] else master
         else:
             primary = primary and self._data_rank == 0
@@ -147,7 +150,9 @@ class MeshEngine(SingleEngine):
             )
         for piece in self._updater.pieces:
             grad = grads.pop(piece.name)
-            piece.master.grad = grad.view(-1)[slice(*self._data_share(grad))] if self._shards_state else grad
+            if self._shards_state:
+                grad = grad.view(-1)[slice(*self._data_share(grad))].view(piece.master.shape)
+            piece.master.grad = grad
         report = self._updater.update(divisor)
         self._publish()
         return report
@@ -159,7 +164,7 @@ class MeshEngine(SingleEngine):
             if self._shards_state:
                 size = -(-weights.numel() // self.plan.data_parallel)
                 gathered = weights.new_empty(size * self.plan.data_parallel)
-                own = F.pad(master.to(weights.dtype), (0, size - master.numel()))
+                own = F.pad(master.view(-1).to(weights.dtype), (0, size - master.numel()))
                 dist.all_gather(list(gathered.split(size)), own, group=self._mesh.get_group("data"))
                 weights.view(-1).copy_(gathered[: weights.numel()])
             elif weights.dtype != master.dtype:

@@ -42,9 +42,14 @@ def weighted_means(results: list[tuple[float, dict[str, float]]]) -> dict[str, f
     return means
 
 
+def gather_replicas(value: Any, model_ranks: int) -> list[Any]:
+    """The value of each data-parallel rank, in order."""
+    return world.gather_objects(value)[::model_ranks]
+
+
 def gather(rows: Tensor, model_ranks: int) -> Tensor:
     # A copy, because sending a slice would send all of its storage.
-    parts = world.gather_objects(torch.atleast_1d(rows.detach()).to("cpu", copy=True))[::model_ranks]
+    parts = gather_replicas(torch.atleast_1d(rows.detach()).to("cpu", copy=True), model_ranks)
     return torch.cat([part for part in parts if len(part)] or parts[:1]).to(rows.device)
 
 
@@ -55,7 +60,7 @@ def reduce(value: Any, how: str, model_ranks: int) -> Any:
     if not is_tensor and world.size() == 1:
         return value
     # Gathered first, because ranks may hold different types: an integer 0 on one and 0.5 on another.
-    parts = world.gather_objects(value.detach().to("cpu", copy=True) if is_tensor else value)[::model_ranks]
+    parts = gather_replicas(value.detach().to("cpu", copy=True) if is_tensor else value, model_ranks)
     whole_numbers = how != "mean" and not any(torch.as_tensor(part).is_floating_point() for part in parts)
     dtype = torch.int64 if whole_numbers else torch.float64
     result = _REDUCTIONS[how](

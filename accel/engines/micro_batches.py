@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from accel.data.batches import count_rows, take_rows, to_device
 from accel.engines import world
-from accel.engines.batches import count_rows, take_rows, to_device
 from accel.errors import DataError
 from accel.plan.plan import Plan
 
@@ -19,6 +19,8 @@ class MicroBatch:
     rows: Any
     # Its counted items over those of the global batch; 0 for one that only keeps ranks in step.
     share: float
+    # Its place in the step, from 1.
+    number: int
 
 
 def split(batch: Any, count: Count | None, plan: Plan, in_step: bool) -> tuple[list[MicroBatch], float]:
@@ -41,9 +43,9 @@ def split(batch: Any, count: Count | None, plan: Plan, in_step: bool) -> tuple[l
         lent = to_device(filler, torch.device("cpu")) if counted else None
         lent = world.broadcast_object(lent, source=lengths.index(max(lengths)))
         filler = filler if counted else lent
-    micro_batches = [MicroBatch(part, items / total) for part, items in counted]
     needed = max(settings.pipeline, max(lengths) if in_step else 1)
-    return micro_batches + [MicroBatch(filler, 0.0)] * (needed - len(micro_batches)), total
+    counted += [(filler, 0.0)] * (needed - len(counted))
+    return [MicroBatch(part, items / total, number) for number, (part, items) in enumerate(counted, 1)], total
 
 
 def _counted(part: Any, count: Count) -> float:

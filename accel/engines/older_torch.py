@@ -13,6 +13,7 @@ from torch.utils import checkpoint as checkpointing
 from accel.errors import ModelError
 
 _RELEASE = Version(torch.__version__).release[:2]
+FSDP_MIXES_DTYPES = _RELEASE >= (2, 8)
 
 
 def checkpoint(function: Any, *args: Any, **options: Any) -> Any:

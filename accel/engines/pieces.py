@@ -17,3 +17,8 @@ class Piece:
     trainable: bool
     # Of the ranks that keep this region, exactly one saves it and counts it in a norm.
     primary: bool
+
+
+def flat_part(values: Tensor, dimensions: int) -> Tensor:
+    """A run of a parameter's elements, with as many dimensions as it, since optimizers choose by those."""
+    return values.view(len(values), *[1] * (dimensions - 1))

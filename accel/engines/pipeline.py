@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage
 
+from accel.data.batches import rank_share
 from accel.engines import world
-from accel.engines.batches import rank_share
 from accel.engines.micro_batches import MicroBatch
 from accel.engines.older_torch import pipeline_schedule
 from accel.errors import ModelError

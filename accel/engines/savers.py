@@ -9,7 +9,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial, update_wrapper
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from accel.backends.base import Accelerator
+from accel.engines.forwards import Forward, wrap_forward
 from accel.engines.older_torch import checkpoint
 from accel.engines.tiles import is_plain_linear, is_position_wise, linear_in_tiles
 from accel.plan.settings import Settings
@@ -27,18 +28,25 @@ _TAKES_CHECKPOINT_OPTIONS = Version("4.35")
 # ZeRO 3 empties a frozen weight between recomputing and using it, which torch takes for a change of shape;
 # and it releases weights in hooks that stopping a recomputation early would skip.
 _ZERO_3_OPTIONS = {"determinism_check": "none", "early_stop": False}
-_Forward = Callable[..., Any]
 
 
-def apply_savers(model: nn.Module, settings: Settings, hw: Accelerator) -> None:
-    """Apply --tile-linear, --checkpoint-activations and --offload-activations, in place."""
+def apply_savers(model: nn.Module, settings: Settings, hw: Accelerator) -> list[str]:
+    """Apply --tile-linear, --checkpoint-activations and --offload-activations in place, and say how."""
+    changes = []
     options = {"use_reentrant": False, **(_ZERO_3_OPTIONS if settings.zero == 3 else {})}
     if settings.tile_linear > 1:
         _tile(model, settings.tile_linear, options)
+        changes.append(f"Linear layers and MLPs compute in {settings.tile_linear} tiles.")
     if settings.checkpoint_activations:
         _checkpoint(model, options)
+        changes.append(
+            "Blocks are recomputed in the backward pass. A Transformers model has its own gradient "
+            "checkpointing turned on, or else use_cache turned off."
+        )
     if settings.offload_activations and not hw.capabilities.host_memory:
-        _wrap(model, _offloaded, hw.capabilities.pinned_memory)
+        wrap_forward(model, _offloaded, hw.capabilities.pinned_memory)
+        changes.append("Saved activations wait in host memory.")
+    return changes
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
@@ -63,17 +71,6 @@ def _has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
-def _wrap(module: nn.Module, saver: _Forward, *arguments: Any) -> None:
-    """Make `module(...)` run `saver(module, its former forward, *arguments, ...)`, unless it already does."""
-    applied = vars(module).get("_savers", ())
-    if saver not in applied:
-        wrapper = partial(saver, module, module.forward, *arguments)
-        # Transformers reads the signature of a model's forward.
-        vars(module).update(
-            forward=update_wrapper(wrapper, module.forward, updated=()), _savers=(*applied, saver)
-        )
-
-
 def _checkpoint(model: nn.Module, options: dict[str, Any]) -> None:
     covered: set[nn.Module] = set()
     for module in model.modules():
@@ -82,12 +79,12 @@ def _checkpoint(model: nn.Module, options: dict[str, Any]) -> None:
     for block in find_blocks(model):
         # A single layer keeps only its input anyway.
         if covered.isdisjoint(block.modules()) and next(block.children(), None) is not None:
-            _wrap(block, _recomputed, options)
+            wrap_forward(block, _recomputed, options)
             covered.update(block.modules())
     for module in model.modules():
         is_chain = type(module).forward is nn.Sequential.forward
         if is_chain and covered.isdisjoint(module.modules()) and len(_segments(module)) > 1:
-            _wrap(module, _in_segments, options)
+            wrap_forward(module, _in_segments, options)
             covered.update(module.modules())
     if not covered:
         warnings.warn(
@@ -95,7 +92,7 @@ def _checkpoint(model: nn.Module, options: dict[str, Any]) -> None:
             "which saves little. Put its layers in an nn.ModuleList or nn.Sequential.",
             stacklevel=4,
         )
-        _wrap(model, _recomputed, options)
+        wrap_forward(model, _recomputed, options)
 
 
 def _checkpoint_transformers(model: Any, options: dict[str, Any]) -> bool:
@@ -153,7 +150,7 @@ def _scratch_buffers(modules: list[nn.Module]) -> Iterator[None]:
 
 
 def _recomputed(
-    module: nn.Module, forward: _Forward, options: dict[str, Any], /, *args: Any, **kwargs: Any
+    module: nn.Module, forward: Forward, options: dict[str, Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     # Checkpointing finds the device's generator and autocast state, and offload the input, by this argument.
     if args:
@@ -172,13 +169,13 @@ def _segments(chain: Any) -> list[list[nn.Module]]:
     ]
 
 
-def _in_segments(chain: nn.Module, forward: _Forward, options: dict[str, Any], /, input: Any) -> Any:
+def _in_segments(chain: nn.Module, forward: Forward, options: dict[str, Any], /, input: Any) -> Any:
     for segment in _segments(chain):
         input = _recompute(chain, nn.Sequential(*segment), input, options)
     return input
 
 
-def _offloaded(module: nn.Module, forward: _Forward, pinned: bool, /, *args: Any, **kwargs: Any) -> Any:
+def _offloaded(module: nn.Module, forward: Forward, pinned: bool, /, *args: Any, **kwargs: Any) -> Any:
     with saved_tensors_hooks(partial(_to_host, pinned), _from_host):
         return forward(*args, **kwargs)
 
@@ -206,17 +203,17 @@ def _tile(model: nn.Module, tiles: int, options: dict[str, Any]) -> None:
     covered: set[nn.Module] = set()
     for module in model.modules():
         if module not in covered and is_position_wise(module):
-            _wrap(module, _in_token_tiles, tiles, options)
+            wrap_forward(module, _in_token_tiles, tiles, options)
             covered.update(module.modules())
         elif module not in covered and is_plain_linear(module):
-            _wrap(module, _in_output_tiles, tiles)
+            wrap_forward(module, _in_output_tiles, tiles)
             covered.add(module)
     if not covered:
         warnings.warn(f"tile_linear has no effect: {type(model).__name__} has no linear layer.", stacklevel=4)
 
 
 def _in_token_tiles(
-    module: nn.Module, forward: _Forward, tiles: int, options: dict[str, Any], /, *args: Any, **kwargs: Any
+    module: nn.Module, forward: Forward, tiles: int, options: dict[str, Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """An MLP's wide middle exists for one tile of tokens at a time, in the backward pass too."""
     if kwargs or len(args) != 1 or args[0].dim() < 2:
@@ -227,7 +224,7 @@ def _in_token_tiles(
     return output.view(*args[0].shape[:-1], output.shape[-1])
 
 
-def _in_output_tiles(layer: nn.Linear, forward: _Forward, tiles: int, /, input: Tensor) -> Tensor:
+def _in_output_tiles(layer: nn.Linear, forward: Forward, tiles: int, /, input: Tensor) -> Tensor:
     if _is_distributed(layer.weight):
         return forward(input)  # Tensor parallelism has already cut it.
     return linear_in_tiles(input, layer.weight, layer.bias, tiles)

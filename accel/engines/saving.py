@@ -1,135 +1,247 @@
-"""Moves an engine's pieces to and from the one checkpoint format."""
+"""Puts engines, averages and any object with a `state_dict()` into one checkpoint, and takes them out."""
 
 import json
-import math
 import os
-from collections.abc import Iterator
-from dataclasses import fields
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from accel.backends.ranks import current_ranks
-from accel.checkpoint import Checkpoint, writer
-from accel.checkpoint.region import Region, assemble
-from accel.engines import optimizer_state, world
-from accel.engines.pieces import Piece
-from accel.engines.source import Source
-from accel.engines.updater import Updater
+from accel.checkpoint import Checkpoint, values, writer
+from accel.checkpoint.names import match_names
+from accel.checkpoint.writer import PartWriter
+from accel.engines import weights, world
+from accel.engines.average import MovingAverage
+from accel.engines.optimizers import state as optimizer_state
 from accel.errors import CheckpointError
 from accel.plan.settings import Settings
 
+if TYPE_CHECKING:
+    from accel.engines.base import Engine
 
-def whole_weights(source: Source, pieces: list[Piece], sharded: bool) -> dict[str, Tensor]:
-    local = {piece.name: piece for piece in pieces if piece.primary or not sharded}
-    weights = {}
-    for name, shape in source.shapes.items():
-        parts = [(local[name].region, local[name].master.detach().cpu())] if name in local else []
-        dtype = torch.float32 if source[name].is_floating_point() else source[name].dtype
-        whole = assemble(shape, dtype, parts)
-        weights.update(dict.fromkeys(source.aliases[name], world.sum_over_ranks(whole) if sharded else whole))
-    return weights | {piece.name: _stored(piece.master).to("cpu", copy=True) for piece in _buffers(source)}
+PathLike = str | os.PathLike[str]
 
 
-def save(
-    path: str | os.PathLike[str],
-    source: Source,
-    pieces: list[Piece],
-    updater: Updater,
-    settings: Settings,
-    progress: dict[str, Any],
-    frozen: bool,
+class Entry(ABC):
+    """One object in a checkpoint."""
+
+    # The manifest key that only this kind of entry has, and what a message calls that kind.
+    mark: str
+    kind: str
+
+    def collect(self) -> None:  # noqa: B027
+        """Do whatever takes all ranks, before any of them can fail alone."""
+
+    @abstractmethod
+    def write(self, parts: PartWriter) -> Any:
+        """Write this rank's tensors."""
+
+    @abstractmethod
+    def describe(self, by_rank: list[Any]) -> dict[str, Any]:
+        """Its part of the manifest, from what `write` returned on each rank."""
+
+    @abstractmethod
+    def check(self, checkpoint: Checkpoint) -> None: ...
+
+    @abstractmethod
+    def restore(self, checkpoint: Checkpoint) -> None: ...
+
+
+@dataclass
+class EngineEntry(Entry):
+    engine: "Engine"
+    frozen: bool | None = None
+    mark, kind = "optimizer", "an engine"
+
+    def collect(self) -> None:
+        engine = self.engine
+        if self.frozen is None:
+            self.frozen = not _is_adapter_model(engine.model)
+        self._loaders = engine._positions.state(engine._place_in_data)
+
+    def write(self, parts: PartWriter) -> Any:
+        engine, first = self.engine, current_ranks().rank == 0
+        return (
+            weights.write(engine._source, engine._pieces, bool(self.frozen), parts),
+            optimizer_state.write(engine._updater, parts),
+            values.encode(self._loaders, "::loaders", parts.add_whole) if first else None,
+        )
+
+    def describe(self, by_rank: list[Any]) -> dict[str, Any]:
+        engine, updater = self.engine, self.engine._updater
+        written_weights, written_state, loaders = zip(*by_rank, strict=True)
+        return {
+            "step": engine.steps,
+            "updates": updater.updates,
+            "positions": engine._positions.rows,
+            "loaders": loaders[0],
+            "random": {"salt": engine._scope.salt, "passes": engine._scope.passes},
+            "loss_scale": updater.scaler.state() if updater.scaler else None,
+            "settings": _as_json(engine.plan.settings),
+            "optimizer": optimizer_state.describe(updater, written_state),
+            **weights.describe(engine._source, bool(self.frozen), list(written_weights)),
+        }
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        engine = self.engine
+        weights.check(checkpoint, engine._source, engine._pieces)
+        optimizer_state.check(checkpoint, engine._updater, weights.saved_names(checkpoint, engine._source))
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        engine, updater, contents = self.engine, self.engine._updater, checkpoint.contents
+        names = weights.saved_names(checkpoint, engine._source)
+        engine._thaw_for(
+            [name for name in engine._source.shapes if names[name] in contents["optimizer"]["slots"]]
+        )
+        weights.restore(checkpoint, engine._source, engine._pieces)
+        optimizer_state.restore(checkpoint, updater, names)
+        updater.updates = contents["updates"]
+        if updater.scaler and contents["loss_scale"]:
+            updater.scaler.restore(contents["loss_scale"])
+        random = contents.get("random", {"salt": None, "passes": 0})
+        engine.steps, engine._scope.salt = checkpoint.step, random["salt"]
+        engine._scope.start_step(checkpoint.step, random["passes"])
+        loaders = checkpoint.decode(contents.get("loaders", {}))
+        engine._positions.restore(contents["positions"], loaders, engine._place_in_data)
+        engine._after_load()
+
+
+@dataclass
+class AverageEntry(Entry):
+    average: MovingAverage
+    mark, kind = "decay", "an engine's moving average"
+
+    def write(self, parts: PartWriter) -> Any:
+        return weights.write(self.average.engine._source, self.average._pieces(), False, parts)
+
+    def describe(self, by_rank: list[Any]) -> dict[str, Any]:
+        return {"decay": self.average.decay, **weights.describe(self.average.engine._source, False, by_rank)}
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        # The frozen weights are the engine's, which may not be loaded yet.
+        weights.check(checkpoint, self.average.engine._source, [])
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        self.average._averages.clear()
+        self.average._start_missing()
+        pieces = [piece for piece in self.average._pieces() if piece.trainable]
+        weights.restore_pieces(checkpoint, self.average.engine._source, pieces)
+
+
+@dataclass
+class ObjectEntry(Entry):
+    """The first rank's state is saved, and every rank loads it."""
+
+    name: str
+    owner: Any
+    mark, kind = "state", "an object's state_dict"
+
+    def collect(self) -> None:
+        self._state = self.owner.state_dict()
+
+    def write(self, parts: PartWriter) -> Any:
+        return values.encode(self._state, self.name, parts.add_whole) if current_ranks().rank == 0 else None
+
+    def describe(self, by_rank: list[Any]) -> dict[str, Any]:
+        return {"state": by_rank[0]}
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        if not isinstance(self.owner, nn.Module):
+            return
+
+        def unread(key: str) -> Tensor:
+            return torch.empty(checkpoint.contents["tensors"][key]["shape"], dtype=torch.uint8, device="cpu")
+
+        saved = self._renamed(values.decode(checkpoint.contents["state"], unread))
+        own = self.owner.state_dict()
+        for name in sorted(saved.keys() | own.keys()):
+            value = own.get(name)
+            sized = (
+                isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and "_extra_state" not in name
+            )
+            if name not in saved or name not in own or (sized and saved[name].shape != own[name].shape):
+                raise CheckpointError(
+                    f"{self.name!r} in {checkpoint.path} is of another model: they differ in {name}. "
+                    "Build the model that it was saved from."
+                )
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        state = checkpoint.decode(checkpoint.contents["state"])
+        self.owner.load_state_dict(self._renamed(state) if isinstance(self.owner, nn.Module) else state)
+
+    def _renamed(self, state: Any) -> Any:
+        if not isinstance(state, Mapping):
+            raise CheckpointError(f"{self.name!r} was not saved from a module. Pass the object that it was.")
+        names = match_names(state, self.owner.state_dict())
+        return state if all(old == new for old, new in names.items()) else {names[n]: state[n] for n in state}
+
+
+def write_checkpoint(
+    path: PathLike, entries: Mapping[str | None, Entry], extra: Mapping[str, Any] | None
 ) -> None:
-    folder, rank = Path(path).resolve(), current_ranks().rank
+    """An engine that is saved alone has the name None, and its keys stand at the top of the manifest."""
+    folder, rank, extra = Path(path).resolve(), current_ranks().rank, dict(extra or {})
     try:
-        json.dumps(progress["extra"])
+        json.dumps(extra)
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"`extra` must be plain JSON values: {error}.") from error
-    kept = list(source.shapes) if frozen else source.trainable
+    for entry in entries.values():
+        entry.collect()
     draft = world.together(lambda: writer.begin(folder) if rank == 0 else folder)[0]
 
-    def write_parts() -> tuple[dict[str, Any], dict[str, Any]]:
-        parts = writer.PartWriter(folder, draft, rank)
-        for piece in [*(piece for piece in pieces if frozen or piece.trainable), *_buffers(source)]:
-            if piece.primary:
-                parts.add(piece.name, piece.whole_shape, piece.region, _stored(piece.master))
-        slots = optimizer_state.write(updater, parts)
-        return parts.finish(), slots
+    def write_parts() -> tuple[dict[str, Any], dict[str | None, Any]]:
+        parts, written = PartWriter(folder, draft, rank), {}
+        for name, entry in entries.items():
+            parts.key_prefix = "" if name is None else f"{name}/"
+            written[name] = entry.write(parts)
+        return parts.finish(), written
 
     try:
-        written = world.together(write_parts)
-        contents = {
-            **progress,
-            "updates": updater.updates,
-            "loss_scale": updater.scaler.state() if updater.scaler else None,
-            "settings": _as_json(settings),
-            "weights": {alias: name for name in kept for alias in source.aliases[name]}
-            | {name: name for name in source.buffers},
-            "omitted": [name for name in source.shapes if name not in set(kept)],
-            "optimizer": optimizer_state.describe(updater, settings, [slots for _, slots in written]),
-        }
-        listings = [listing for listing, _ in written]
-        world.together(lambda: writer.commit(folder, draft, listings, contents) if rank == 0 else None)
+        listings, written = zip(*world.together(write_parts), strict=True)
+        described = {name: entry.describe([own[name] for own in written]) for name, entry in entries.items()}
+        contents = {**described.get(None, {"objects": described}), "extra": extra}
+        world.together(lambda: writer.commit(folder, draft, list(listings), contents) if rank == 0 else None)
     finally:
         if rank == 0:
             writer.discard(draft)
 
 
-@torch.no_grad()
-def load(
-    path: str | os.PathLike[str], source: Source, pieces: list[Piece], updater: Updater, settings: Settings
-) -> Checkpoint:
+def read_checkpoint(path: PathLike, entries: Mapping[str | None, Entry]) -> dict[str, Any]:
+    """Check everything on all ranks, and only then change anything. Returns the checkpoint's `extra`."""
+    opened: dict[str | None, Checkpoint] = {}
+
     def check() -> None:
-        checkpoint = Checkpoint(path)
-        checkpoint.verify(current_ranks().rank, world.size())
-        _check_same_model(checkpoint, source)
-        optimizer_state.check(checkpoint, updater, settings)
+        for name, entry in entries.items():
+            checkpoint = opened[name] = Checkpoint(path, name)
+            if len(opened) == 1:
+                checkpoint.verify(current_ranks().rank, world.size())
+            if "objects" not in checkpoint.contents and len(entries) > 1:
+                raise CheckpointError(f"{path} holds one engine and nothing else. Use engine.load.")
+            if entry.mark not in checkpoint.contents:
+                raise CheckpointError(f"{name!r} in {path} is not {entry.kind}. Pass what was saved there.")
+            entry.check(checkpoint)
 
     world.together(check)
-    checkpoint = Checkpoint(path)
-    keys = checkpoint.contents["weights"]
-    for piece in [*pieces, *_buffers(source)]:
-        if piece.name in keys:
-            piece.master.copy_(checkpoint.read(keys[piece.name], piece.region).view(piece.master.shape))
-    optimizer_state.restore(checkpoint, updater, settings)
-    updater.updates = checkpoint.contents["updates"]
-    if updater.scaler and checkpoint.contents["loss_scale"]:
-        updater.scaler.restore(checkpoint.contents["loss_scale"])
-    return checkpoint
+    # A script's own objects may yet refuse, so they go first. An average follows its engine's trainable set.
+    order = (ObjectEntry, EngineEntry, AverageEntry)
+    for name, entry in sorted(entries.items(), key=lambda item: order.index(type(item[1]))):
+        entry.restore(opened[name])
+    return next(iter(opened.values())).extra
 
 
-def _check_same_model(checkpoint: Checkpoint, source: Source) -> None:
-    shapes = {alias: source.shapes[name] for name, aliases in source.aliases.items() for alias in aliases}
-    shapes |= {piece.name: piece.whole_shape for piece in _buffers(source)}
-    omitted = {alias for name in checkpoint.contents["omitted"] for alias in source.aliases.get(name, ())}
-    saved = {name: checkpoint.shape(name) for name in checkpoint.names}
-    differences = [f"it has {name}, which the model lacks" for name in saved if name not in shapes]
-    for name, shape in shapes.items():
-        if name not in saved and name not in omitted:
-            differences.append(f"it lacks {name}")
-        elif saved.get(name, shape) != shape:
-            differences.append(f"its {name} is {list(saved[name])}, and the model's is {list(shape)}")
-    if differences:
-        more = f", and {len(differences) - 3} more differences" if len(differences) > 3 else ""
-        raise CheckpointError(
-            f"The checkpoint {checkpoint.path} is of another model: {'; '.join(differences[:3])}{more}. "
-            "Build the model that it was saved from."
-        )
-
-
-def _buffers(source: Source) -> Iterator[Piece]:
-    for name in source.buffers:
-        buffer = source.model.get_buffer(name)
-        shape = tuple(buffer.shape)
-        yield Piece(name, shape, Region(0, math.prod(shape)), buffer, False, current_ranks().rank == 0)
-
-
-def _stored(tensor: Tensor) -> Tensor:
-    return tensor.detach().float() if tensor.is_floating_point() else tensor.detach()
+def _is_adapter_model(model: nn.Module) -> bool:
+    """peft's base model comes from a checkpoint of its own."""
+    peft = sys.modules.get("peft")
+    return peft is not None and any(isinstance(module, peft.PeftModel) for module in model.modules())
 
 
 def _as_json(settings: Settings) -> dict[str, Any]:
-    values = {field.name: getattr(settings, field.name) for field in fields(settings)}
-    return json.loads(json.dumps(values, default=lambda value: "custom" if callable(value) else str(value)))
+    plain = {field.name: getattr(settings, field.name) for field in fields(settings)}
+    plain["optimizer"] = settings.optimizer if isinstance(settings.optimizer, str) else "custom"
+    return json.loads(json.dumps(plain, default=str))

@@ -1,9 +1,8 @@
-"""What surrounds a forward pass: autocast, and a random stream that depends only on the step."""
+"""What surrounds a forward pass: autocast, and random streams that depend only on the step."""
 
-import hashlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,95 +10,101 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from accel.backends import get_accelerator
+from accel.backends.base import Accelerator
+from accel.data.randomness import derive_seed, host_state_kept, seed_host
+from accel.engines.forwards import Forward, in_backward, wrap_forward
 from accel.plan.settings import Settings
 from accel.precision import compute_format
 
 
 class ForwardScope:
-    """Also hooks the model, for people who call it from their own loop.
+    """It also surrounds the model's own `forward`, for scripts that call it from their own loop."""
 
-    It holds plain values only, so the model can still be copied.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        self._open: list[ExitStack | None] = []
-        model.register_forward_pre_hook(self._before, prepend=True)
-        model.register_forward_hook(self._after, always_call=True)
-
-    @classmethod
-    def attach(cls, model: nn.Module, settings: Settings, stream: int) -> "ForwardScope":
-        """`stream` is equal on ranks that must draw the same dropout masks."""
-        scope = vars(model).get("_accel_scope") or cls(model)
-        vars(model)["_accel_scope"] = scope
-        scope._configure(settings, stream)
-        return scope
-
-    def _configure(self, settings: Settings, stream: int) -> None:
-        self._backend, self._seed, self._stream = settings.backend, settings.seed, stream
+    def __init__(self, engine: Any, settings: Settings, salt: int | None) -> None:
+        """Models with another `salt` draw other dropout masks under the same seed."""
+        self.salt = salt
+        self._engine: weakref.ref[Any] | None = weakref.ref(engine)
+        self._backend, self._seed = settings.backend, settings.seed
         self._format = compute_format(settings.precision)
+        # The ranks of a tensor group draw the same masks.
+        self._stream = engine.rank // settings.tensor_parallel
+        self._stage = self._stream % settings.pipeline
+        self._stage_seed: int | None = None
+        self.is_open = False
         self.start_step(0)
+        vars(engine.model)["_accel_scope"] = self
+        wrap_forward(engine.model, _scoped)
 
-    def start_step(self, step: int) -> None:
-        self._step, self._passes = step, 0
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy of the model belongs to no engine.
+        return {**vars(self), "_engine": None, "is_open": False}
+
+    @property
+    def engine(self) -> Any:
+        return self._engine and self._engine()
+
+    def start_step(self, step: int, passes: int = 0) -> None:
+        self._step, self.passes = step, passes
 
     @contextmanager
-    def running(self, training: bool) -> Iterator[None]:
+    def running(self, seeded: bool, label: object = None) -> Iterator[None]:
+        """`label` tells this pass from the step's others. By default they are counted."""
         hw = get_accelerator(self._backend)
-        # The script's own stream goes on untouched: it may be drawing the same batches on every rank.
-        outer_state = hw.get_rng_state() if training else None
-        if training:
-            self._passes += 1
-            key = repr((self._seed, self._step, self._passes, self._stream)).encode()
-            hw.seed_device(int.from_bytes(hashlib.blake2b(key, digest_size=7).digest(), "little"))
-        self._open.append(None)
+        engine = None if in_backward() else self.engine
+        if seeded and label is None:
+            # A recomputation repeats the last pass's draws.
+            self.passes += 0 if in_backward() else 1
+            label = self.passes
+        if engine:
+            engine._before_forward()
+        was_open, self.is_open = self.is_open, True
         try:
-            with hw.autocast(self._format):
+            with self._seeded(hw, label) if seeded else nullcontext(), hw.autocast(self._format):
                 yield
         finally:
-            self._open.pop()
-            if outer_state is not None:
-                hw.set_rng_state(outer_state)
+            self.is_open, self._stage_seed = was_open, None
+        if engine:
+            engine._after_forward()
 
-    def _before(self, model: nn.Module, args: Any) -> None:
-        stack = None
-        if not self._open:
-            stack = ExitStack()
-            stack.enter_context(self.running(model.training and torch.is_grad_enabled()))
-        self._open.append(stack)
+    @contextmanager
+    def _seeded(self, hw: Accelerator, label: object) -> Iterator[None]:
+        def seed_of(stream: int) -> int:
+            salt = () if self.salt is None else (self.salt,)
+            return derive_seed(self._seed, self._step, label, stream, *salt)
 
-    def _after(self, model: nn.Module, args: Any, output: Any) -> Any:
-        stack = self._open.pop()
-        if stack is None:
-            return None
-        stack.close()
+        # The script's own streams go on untouched: they may be drawing the same batches on every rank.
+        device_state = hw.get_rng_state()
+        try:
+            with host_state_kept():
+                # All stages run the loss function, and must draw alike until it calls the model.
+                seed = seed_of(self._stream - self._stage)
+                self._stage_seed = seed_of(self._stream) if self._stage else None
+                seed_host(seed ^ 0xFFFF)
+                hw.seed_device(seed)
+                yield
+        finally:
+            hw.set_rng_state(device_state)
+
+    def call(self, model: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+        if self.is_open:
+            if self._stage_seed is not None:
+                get_accelerator(self._backend).seed_device(self._stage_seed)
+            return forward(*args, **kwargs)
+        with self.running(model.training and torch.is_grad_enabled()):
+            output = forward(*args, **kwargs)
         # The caller's loss runs outside autocast, and should not be rounded to half.
-        return None if self._format == "fp32" else tree_map_only(Tensor, _widen, output)
+        return output if self._format == "fp32" else tree_map_only(Tensor, _widen, output)
+
+
+def engine_of(model: nn.Module) -> Any:
+    """The live engine that `model` was last prepared for, or None."""
+    scope = vars(model).get("_accel_scope")
+    return scope and scope.engine
+
+
+def _scoped(model: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    return vars(model)["_accel_scope"].call(model, forward, args, kwargs)
 
 
 def _widen(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() else tensor
-
-
-def cast_norm_inputs(model: nn.Module) -> None:
-    """Let norm layers, which autocast leaves alone on some backends, run with half weights."""
-    for module in model.modules():
-        if isinstance(module, (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)) and module.weight is not None:
-            module.register_forward_pre_hook(_match_weight)
-        elif isinstance(module, nn.modules.batchnorm._NormBase) and module.affine:
-            module.forward = partial(_with_fp32_weights, module, module.forward)
-
-
-def _with_fp32_weights(module: nn.Module, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
-    """Batch norm's weights must match its running statistics, which stay fp32."""
-    # An instance's own attribute hides the parameter of that name, and engines still find the parameter.
-    wide = {name: weight.float() for name, weight in module.named_parameters(recurse=False)}
-    vars(module).update(wide)
-    try:
-        return forward(input)
-    finally:
-        for name in wide:
-            del vars(module)[name]
-
-
-def _match_weight(module: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (args[0].to(module.weight.dtype), *args[1:]) if args else args

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from accel.checkpoint.region import Region
 from accel.engines.base import Engine
 from accel.engines.pieces import Piece
-from accel.engines.scope import cast_norm_inputs
 from accel.engines.updater import StepReport
 
 
@@ -15,17 +14,26 @@ class SingleEngine(Engine):
         source = self._source
         source.materialize(source.shapes, self.hw.device)
         source.move_buffers(self.hw.device)
+        return self._whole_pieces(self._take_masters(list(source.shapes)))
+
+    def _make_trainable(self, names: list[str]) -> list[Piece]:
+        widened = self._source.widen(names, self.plan.settings.precision != "fp32", self.hw.device)
+        return self._whole_pieces(
+            {piece.name: piece.master for piece in self._pieces} | self._take_masters(widened)
+        )
+
+    def _whole_pieces(self, masters: dict[str, Tensor]) -> list[Piece]:
+        source, trainable = self._source, set(self._source.trainable)
         pieces = [
             Piece(
                 name,
-                shape,
-                Region(0, source[name].numel()),
+                source.shapes[name],
+                Region(0, master.numel()),
                 master,
-                source[name].requires_grad,
+                name in trainable,
                 self.rank == 0,
             )
-            for name, master in self._take_masters(list(source.shapes)).items()
-            for shape in [source.shapes[name]]
+            for name, master in masters.items()
         ]
         self._copies = [(source[p.name], p.master) for p in pieces if p.master is not source[p.name]]
         self._masters = [piece.master for piece in pieces if piece.trainable]
@@ -33,11 +41,10 @@ class SingleEngine(Engine):
 
     def _take_masters(self, names: list[str]) -> dict[str, Tensor]:
         """Each parameter's fp32 values. Under fp16-master the model is left with half copies."""
-        source = self._source
+        source, trainable = self._source, set(self._source.trainable)
         masters: dict[str, Tensor] = {name: source[name] for name in names}
         if self.plan.settings.precision != "fp16-master":
             return masters
-        cast_norm_inputs(self.model)
         # Batch norm's weights must match its running statistics, which fp16 would spoil.
         wide = set(
             source.names_in(m for m in self.model.modules() if isinstance(m, nn.modules.batchnorm._NormBase))
@@ -46,7 +53,7 @@ class SingleEngine(Engine):
             if name not in wide and source[name].is_floating_point():
                 exact = source[name].detach()
                 source.assign(name, exact.half())
-                masters[name] = exact if source[name].requires_grad else source[name]
+                masters[name] = exact if name in trainable else source[name]
         return masters
 
     def _update(self, divisor: float) -> StepReport:

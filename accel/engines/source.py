@@ -1,6 +1,8 @@
 """A model on its way into an engine, whose weights are made real one at a time."""
 
 import math
+import weakref
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -43,6 +45,11 @@ class Source:
             name = first_names.setdefault(id(parameter), alias)
             self.aliases.setdefault(name, []).append(alias)
             self.shapes[name] = deepspeed.whole_shape(parameter) or tuple(parameter.shape)
+        # An engine may replace a parameter object, which the script's optimizer still holds.
+        self._originals = {key: (name, weakref.ref(self[name])) for key, name in first_names.items()}
+        # Frozen weights that stay in the half precision in which they came.
+        self.kept_halves: set[str] = set()
+        self._widens_buffers = True
         self.trainable = [name for name in self.shapes if self[name].requires_grad]
         saved = self.model.state_dict(keep_vars=True)
         self.buffers = [name for name, _ in self.model.named_buffers(remove_duplicate=False) if name in saved]
@@ -65,6 +72,49 @@ class Source:
     def already_partitioned(self) -> bool:
         return any(deepspeed.whole_shape(parameter) for parameter in self.model.parameters())
 
+    def name_of(self, tensor: Tensor) -> str | None:
+        """The name of a parameter that the model holds now, or held when it was handed over."""
+        name, original = self._originals.get(id(tensor), (None, None))
+        if original is not None and original() is tensor:
+            return name
+        return next((name for name, parameter in self.model.named_parameters() if parameter is tensor), None)
+
+    def fingerprint(self) -> int | None:
+        """A number that follows from a user's model's starting weights. accel's own differ by their seed."""
+        if self._builder is not None or self.shape.architecture:
+            return None
+        # Signs, because the last bits of a random weight depend on the processor.
+        weights = (self[name].detach() for name in self.trainable[:8])
+        signs = [(weight.flatten()[:64].cpu().float() > 0).tolist() for weight in weights]
+        return zlib.crc32(repr((list(self.shapes.values()), signs)).encode())
+
+    def keep_frozen_halves(self, half: torch.dtype | None) -> None:
+        """Have frozen weights keep a half dtype, where the model can compute with them in this precision."""
+        dtypes = {name: self[name].dtype for name in self.shapes if self[name].is_floating_point()}
+        frozen = dtypes.keys() - self.trainable
+        if half:
+            self.kept_halves = {name for name in frozen if dtypes[name] == half}
+        # Without autocast, only the mix of dtypes that the script's model already computes with is safe.
+        elif all(
+            dtype == torch.float32 or (name in frozen and dtype.itemsize == 2)
+            for name, dtype in dtypes.items()
+        ):
+            self.kept_halves = {name for name in frozen if dtypes[name] != torch.float32}
+            self._widens_buffers = not self.kept_halves
+
+    def widen(self, names: Iterable[str], autocast: bool, device: torch.device) -> list[str]:
+        """Make these weights fp32 where they are not, with any others that then must be. Returns them all."""
+        widened = dict.fromkeys(names)
+        if not autocast and not self.kept_halves.isdisjoint(widened):
+            widened |= dict.fromkeys(sorted(self.kept_halves))
+            self._widens_buffers = True
+            self.move_buffers(device)
+        self.kept_halves.difference_update(widened)
+        for name in widened:
+            if self[name].dtype != torch.float32:
+                self.assign(name, _as_fp32(self[name].data))
+        return list(widened)
+
     def names_in(self, modules: Iterable[nn.Module]) -> list[str]:
         inside = {id(parameter) for module in modules for parameter in module.parameters()}
         return [name for name in self.shapes if id(self[name]) in inside]
@@ -82,23 +132,30 @@ class Source:
                 tensor.data.copy_(values)
                 spill.release(tensor)
 
-    def materialize(self, names: Iterable[str], device: torch.device) -> None:
-        """Make these parameters whole fp32 tensors on `device`."""
+    def materialize(self, names: Iterable[str], device: torch.device, in_place: bool = True) -> None:
+        """Make these parameters whole tensors on `device`, in fp32 unless they are `kept_halves`.
+
+        Those that are about to be sharded are not moved `in_place`, or a script's optimizer would keep all of
+        them whole on the device.
+        """
         for name in names:
             values = self._builder.weight(name) if self._builder else self[name].data
-            self.assign(name, _as_fp32(values).contiguous().to(device))
+            values = values if name in self.kept_halves else _as_fp32(values)
+            self.assign(name, values.contiguous().to(device), in_place)
 
     def move_buffers(self, device: torch.device) -> None:
         for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-                setattr(module, name, _as_fp32(buffer).to(device))
+                keeps_dtype = buffer.element_size() == 2 and not self._widens_buffers
+                setattr(module, name, (buffer if keeps_dtype else _as_fp32(buffer)).to(device))
 
-    def assign(self, name: str, values: Tensor) -> None:
+    def assign(self, name: str, values: Tensor, in_place: bool = True) -> None:
         """Give a parameter new values under all its names, keeping the object where torch allows."""
         parameter = self[name]
         parameter.grad = None
         if (
-            type(values) is Tensor
+            in_place
+            and type(values) is Tensor
             and type(parameter.data) is Tensor
             and not (parameter.is_meta or values.is_meta)
         ):

@@ -1,23 +1,33 @@
 """The one update that every engine runs on its pieces: unscale, clip, and step the optimizer."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from accel.backends.base import Accelerator
 from accel.engines import world
+from accel.engines.optimizers import binding
+from accel.engines.optimizers.rates import Rates
 from accel.engines.pieces import Piece
-from accel.optim.kernels import build_optimizer
+from accel.engines.source import Source
+from accel.errors import SettingsError
+from accel.optim.kernels import build_optimizer, counts_steps_by_group
 from accel.optim.moments import MomentOptimizer
 from accel.optim.norms import squared_norms
 from accel.plan.plan import Plan
 from accel.precision import LossScaler, compute_format
 
+log = logging.getLogger("accel")
+
 
 @dataclass(frozen=True)
 class StepReport:
+    # The first parameter group's.
     lr: float
     # Before clipping. None where nothing needed it: no clipping, no loss scale and nobody watching.
     grad_norm: Tensor | None
@@ -25,74 +35,174 @@ class StepReport:
     loss_scale: float | None
 
 
+def options_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in ("params", "param_names")}
+
+
 class Updater:
     def __init__(
-        self, pieces: list[Piece], names: list[str], sharded: bool, plan: Plan, hw: Accelerator
+        self, pieces: list[Piece], source: Source, sharded: bool, plan: Plan, hw: Accelerator, scheduler: Any
     ) -> None:
-        """`names` are the whole model's trainable parameters; `sharded` says that no rank has them all."""
-        self.pieces = [piece for piece in pieces if piece.trainable]
-        self._empty = [piece.master for piece in self.pieces if not piece.master.numel()]
+        """`sharded` says that no rank has all the masters."""
+        self.settings = settings = plan.settings
         self.updates = 0
         self.always_measure_norm = False
-        self._plan, self._hw, self._sharded = plan, hw, sharded
+        # Whether a step's gradients are being added up, and whether the optimizer is using them.
+        self.accumulating = self.stepping = False
+        # Trainable parameters that the script has frozen for this step.
+        self.frozen: Collection[str] = ()
+        self.notes: list[str] = []
+        self._source, self._hw, self._sharded = source, hw, sharded
+        self._rows = {name: row for row, name in enumerate(source.shapes)}
+        self._by_master: dict[int, Piece] = {}
+        self._take(pieces)
         self._device = self.pieces[0].master.device if self.pieces else hw.device
-        row_of = {name: row for row, name in enumerate(names)}
-        self._table_rows = len(names)
-        self._places = {id(piece.master): (row_of[piece.name], piece.primary) for piece in self.pieces}
-
-        settings = plan.settings
         self.scaler = LossScaler(hw, settings) if compute_format(settings.precision) == "fp16" else None
-        # bf16 needs no loss scale, but a step that overflowed all the same must not reach the weights.
-        self._checks_finite = settings.precision == "bf16"
-        self.optimizer = build_optimizer(self._groups(settings.weight_decay), settings, hw)
-        if sharded and isinstance(self.optimizer, MomentOptimizer):
-            self.optimizer.sum_over_shards = self._sum_over_shards
-        # A factory's own rates stand, under our schedule, unless a rate was asked for.
-        own_rates = callable(settings.optimizer) and not plan.rate_was_given
-        self._rate_factors = [
-            float(group["lr"]) / settings.lr if own_rates else 1.0 for group in self.optimizer.param_groups
-        ]
 
-    def _groups(self, weight_decay: float) -> list[dict]:
-        decays = [weight_decay if len(piece.whole_shape) >= 2 else 0.0 for piece in self.pieces]
+        self.is_scripts_own = isinstance(settings.optimizer, Optimizer)
+        self._rate_was_given = plan.rate_was_given
+        self.optimizer: Optimizer = settings.optimizer if self.is_scripts_own else self._build(self.pieces)  # type: ignore[assignment]
+        if plan.rate_was_given:
+            for group in self.optimizer.param_groups:
+                group["lr"] = settings.lr
+        self.first_options = [options_of(group) for group in self.optimizer.param_groups]
+        self._members: set[int] = set()
+        self._bind()
+        if sharded and callable(settings.optimizer):
+            shapes = {id(piece.master): piece.whole_shape for piece in self.pieces}
+            self.notes = world.together(
+                lambda: binding.check_can_shard(self.optimizer, shapes, self._device)
+            )[0]
+        if isinstance(self.optimizer, MomentOptimizer):
+            self.optimizer.sum_over_shards = self._sum_over_shards if sharded else None
+        self.rates = Rates(self.optimizer, plan.schedule, scheduler)
+        self._has_warned = False
+        binding.claim(self.optimizer, self)
+
+    @property
+    def checks_gradients(self) -> bool:
+        """Whether the norm is computed, so that a step whose gradients are not finite is skipped."""
+        return bool(self.settings.clip or self.settings.precision != "fp32" or self.always_measure_norm)
+
+    def holds(self, name: str) -> bool:
+        self._bind_new_groups()
+        return name in self._all_pieces and id(self._all_pieces[name].master) in self._members
+
+    def add_trainable(self, pieces: list[Piece], names: Collection[str]) -> None:
+        """`pieces` replace the former ones, and those with these names have been unfrozen."""
+        self._take(pieces)
+        if not self.is_scripts_own:
+            for group in self._build([piece for piece in self.pieces if piece.name in names]).param_groups:
+                self._add_group(group)
+        self._bind()
+
+    def _add_group(self, group: dict[str, Any]) -> None:
+        if self._rate_was_given:
+            group["lr"] = self.settings.lr
+        if options_of(group) in self.first_options and not counts_steps_by_group(self.optimizer):
+            known = self.optimizer.param_groups[self.first_options.index(options_of(group))]
+            for key in {"params", "param_names"} & known.keys():
+                known[key] += group[key]
+        else:
+            self.first_options.append(options_of(group))
+            self.optimizer.add_param_group(group)
+
+    def _take(self, pieces: list[Piece]) -> None:
+        self._all_pieces = {piece.name: piece for piece in pieces}
+        self._by_master |= {id(piece.master): piece for piece in pieces}
+        self.pieces = [piece for piece in pieces if piece.trainable]
+
+    def _build(self, pieces: list[Piece]) -> Optimizer:
+        weight_decay = self.settings.weight_decay
+        decays = [weight_decay if len(piece.whole_shape) >= 2 else 0.0 for piece in pieces]
         groups = [
             {
-                "params": [p.master for p, own in zip(self.pieces, decays, strict=True) if own == decay],
+                "params": [p.master for p, own in zip(pieces, decays, strict=True) if own == decay],
                 "weight_decay": decay,
             }
             for decay in sorted(set(decays), reverse=True)
         ]
         # A pipeline stage may have nothing to train, and torch refuses an optimizer of nothing.
-        return groups or [{"params": [torch.zeros(1, device=self._device)], "weight_decay": 0.0}]
+        groups = groups or [{"params": [torch.zeros(1, device=self._device)], "weight_decay": 0.0}]
+        named = [(piece.name, piece.master) for piece in pieces]
+        optimizer = build_optimizer(groups, self.settings, self._hw, named)
+        binding.check_can_step(optimizer)
+        return optimizer
+
+    def _name_of(self, tensor: Tensor) -> str | None:
+        piece = self._by_master.get(id(tensor))
+        return piece.name if piece else self._source.name_of(tensor)
+
+    def _bind(self) -> None:
+        binding.check_members(self.optimizer, self._name_of)
+        binding.bind(self.optimizer, self._name_of, self._all_pieces)
+        self._members = set(map(id, binding.members(self.optimizer)))
+        self._bound_count = len(binding.members(self.optimizer))
+
+    def _bind_new_groups(self) -> None:
+        """The script may have called `add_param_group`."""
+        if sum(len(group["params"]) for group in self.optimizer.param_groups) != self._bound_count:
+            self._bind()
+
+    def check_script(self) -> None:
+        """Take up what the script has done to the optimizer since the last step. Collective."""
+        self._bind_new_groups()
+        self.rates.check_not_stepped_twice()
+        if world.size() > 1 and not isinstance(self.settings.optimizer, str):
+            rates = [row[0] for row in world.gather_numbers(self.rates.first(self.updates + 1))]
+            if len(set(rates)) > 1:
+                raise SettingsError(
+                    f"The ranks have different learning rates, from {min(rates):g} to {max(rates):g}. Give a "
+                    "scheduler the same value on every rank, such as a mean from engine.eval_step."
+                )
 
     @torch.no_grad()
     def update(self, divisor: float = 1.0) -> StepReport:
         """Step from the masters' gradients, each `divisor` times too large, and clear them. Collective."""
-        # The CUDA kernels of apex and DeepSpeed silently skip their work when a list ends in an empty tensor.
-        for master in self._empty:
-            master.grad = None
-        live = [piece for piece in self.pieces if piece.master.grad is not None]
-        clip = self._plan.settings.clip
+        live = self._live_pieces()
+        clip = self.settings.clip
         norm = None
-        if clip or self.scaler or self._checks_finite or self.always_measure_norm:
+        if self.checks_gradients:
             squared = self._squared_norm(live)
             if self.scaler:
                 divisor *= self.scaler.scale
                 # Hardware that saturates leaves no inf to spread, so the ranks compare notes.
                 if world.any_rank(self.scaler.overflowed(squared)):
                     return self._finish(torch.full_like(squared, torch.inf), skipped=True)
-            elif self._checks_finite and not squared.isfinite():
+            elif not squared.isfinite():
                 return self._finish(squared, skipped=True)
             norm = squared.sqrt() / divisor
         if clip and norm is not None:
             self._divide(live, ((norm + 1e-6) / clip).clamp(min=1) * divisor)
         elif divisor != 1:
             self._divide(live, torch.full((), divisor, device=self._device))
-        rate = self._plan.schedule.rate(self.updates + 1)
-        for group, factor in zip(self.optimizer.param_groups, self._rate_factors, strict=True):
-            group["lr"] = rate * factor
-        self.optimizer.step()
+        self.stepping = True
+        try:
+            with self.rates.scheduled(self.updates + 1):
+                self.optimizer.step()
+        finally:
+            self.stepping = False
         return self._finish(norm, skipped=False)
+
+    def _live_pieces(self) -> list[Piece]:
+        live = []
+        for piece in self.pieces:
+            master = piece.master
+            if master.grad is None:
+                continue
+            # The CUDA kernels of apex and DeepSpeed silently do nothing if a list ends in an empty tensor.
+            if not master.numel() or piece.name in self.frozen:
+                master.grad = None
+            elif id(master) in self._members:
+                live.append(piece)
+            elif not self._has_warned and piece.primary:
+                self._has_warned = True
+                log.warning(
+                    "%s has a gradient but is not in the optimizer, so it does not train. Add it with "
+                    "optimizer.add_param_group, or freeze it.",
+                    piece.name,
+                )
+        return live
 
     def skip(self) -> StepReport:
         """Record an overflow that the engine found by itself, on every rank."""
@@ -103,13 +213,15 @@ class Updater:
 
     def idle(self) -> StepReport:
         """The report of a step whose batch counted nothing."""
-        return StepReport(self._rate(), torch.zeros(()), True, self.scaler.scale if self.scaler else None)
+        return self._report(torch.zeros(()), skipped=True)
 
-    def _rate(self) -> float:
-        return self._plan.schedule.rate(self.updates + 1) * self._rate_factors[0]
+    def _report(self, norm: Tensor | None, skipped: bool) -> StepReport:
+        return StepReport(
+            self.rates.first(self.updates + 1), norm, skipped, self.scaler.scale if self.scaler else None
+        )
 
     def _finish(self, norm: Tensor | None, skipped: bool) -> StepReport:
-        report = StepReport(self._rate(), norm, skipped, self.scaler.scale if self.scaler else None)
+        report = self._report(norm, skipped)
         self.updates += not skipped
         if self.scaler:
             self.scaler.update(skipped)
@@ -124,7 +236,7 @@ class Updater:
         return world.sum_over_ranks(squared) if self._sharded else squared
 
     def _divide(self, live: list[Piece], divisor: Tensor) -> None:
-        if self._plan.settings.optimizer_kernel == "torch-fused" and self._hw.capabilities.fused_grad_scale:
+        if self.settings.optimizer_kernel == "torch-fused" and self._hw.capabilities.fused_grad_scale:
             # The fused kernel divides as it reads, which saves a pass over the gradients.
             vars(self.optimizer)["grad_scale"] = divisor
         elif live:
@@ -133,11 +245,12 @@ class Updater:
             )
 
     def _sum_over_shards(self, masters: Sequence[Tensor], sums: Tensor) -> Tensor:
-        places = [self._places[id(master)] for master in masters]
+        pieces = [self._by_master[id(master)] for master in masters]
+        places = [(self._rows[piece.name], piece.primary) for piece in pieces]
         rows = torch.tensor([row for row, _ in places], dtype=torch.long).to(self._device, non_blocking=True)
         primary = torch.tensor([own for _, own in places], dtype=torch.float).to(
             self._device, non_blocking=True
         )
-        table = torch.zeros(self._table_rows, sums.shape[1], device=self._device)
+        table = torch.zeros(len(self._rows), sums.shape[1], device=self._device)
         table[rows] = sums.to(self._device) * primary[:, None]
         return world.sum_over_ranks(table)[rows]

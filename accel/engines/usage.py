@@ -1,15 +1,17 @@
-"""Which parameters a step used.
+"""Which parameters a step used, and which a backward pass is about to reach.
 
 Sharding engines give an unused parameter a gradient of zeros, and the optimizer would decay and move it. On
 one process it has no gradient and stays as it is.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor
 
-from accel.engines import all_reduce
+from accel.engines import all_reduce, world
 from accel.engines.source import Source
 
 
@@ -25,7 +27,15 @@ class UsageWatch:
             parameter = self._source[name]
             if parameter.requires_grad and self._watched.get(name) is not parameter:
                 self._watched[name] = parameter
-                parameter.register_hook(lambda _, name=name: self._used.add(name))
+                parameter.register_hook(lambda _, name=name: self._note(name))
+
+    def _note(self, name: str) -> None:
+        # It takes no gradient during another engine's backward pass.
+        if self._watched[name].requires_grad:
+            self._used.add(name)
+
+    def forget(self) -> None:
+        self._used.clear()
 
     def take_unused(self) -> set[str]:
         """The parameters that no rank has used since the last call. Collective."""
@@ -33,5 +43,25 @@ class UsageWatch:
             return set()
         names = self._source.trainable
         anywhere = all_reduce.used_on_any_rank([name in self._used for name in names])
-        self._used.clear()
+        self.forget()
         return {name for name, used in zip(names, anywhere, strict=True) if not used}
+
+    def reached_by(self, loss: Tensor) -> set[str]:
+        """The parameters in this rank's graph."""
+        leaves = {id(node.variable) for node in graph_nodes(loss) if hasattr(node, "variable")}
+        return {name for name, parameter in self._watched.items() if id(parameter) in leaves}
+
+
+def on_some_ranks_only(flags: list[bool]) -> list[bool]:
+    counts = world.sum_over_ranks(torch.tensor(flags, dtype=torch.int32, device="cpu"))
+    return [0 < count < world.size() for count in counts.tolist()]
+
+
+def graph_nodes(loss: Tensor) -> Iterator[Any]:
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            waiting += [earlier for earlier, _ in node.next_functions]

@@ -24,6 +24,7 @@ from accel.plan.weakest import weakest
 T = TypeVar("T")
 
 _host_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_side_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def join(hw: Accelerator, even_alone: bool = False) -> Ranks:
@@ -107,6 +108,13 @@ def host_group() -> Any:
     return _host_groups[dist.group.WORLD]
 
 
+def side_group() -> Any:
+    """A second group of all ranks, whose collectives need no fixed order among an engine's. Collective."""
+    if dist.group.WORLD not in _side_groups:
+        _side_groups[dist.group.WORLD] = dist.new_group()
+    return _side_groups[dist.group.WORLD]
+
+
 def group_for(tensor: Tensor) -> Any:
     return host_group() if tensor.device.type == "cpu" else dist.group.WORLD
 
@@ -122,9 +130,11 @@ def gather_numbers(*numbers: float) -> list[list[float]]:
     """Each rank's numbers, by rank."""
     if size() == 1:
         return [list(numbers)]
-    table = torch.zeros(size(), len(numbers), dtype=torch.float64, device="cpu")
-    table[dist.get_rank()] = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-    return sum_over_ranks(table).tolist()
+    # A gather takes half the round trips of a sum.
+    table = torch.empty(size(), len(numbers), dtype=torch.float64, device="cpu")
+    own = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+    dist.all_gather(list(table), own, group=host_group())
+    return table.tolist()
 
 
 def any_rank(flag: bool) -> bool:

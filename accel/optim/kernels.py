@@ -1,5 +1,6 @@
 """Builds the optimizer that the plan chose."""
 
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -13,10 +14,25 @@ from accel.optim.lamb import Lamb
 from accel.plan.settings import Settings
 
 
+class Parameters(list[Any]):
+    """What a factory is given: parameters, or groups of them."""
+
+    def __init__(self, items: Iterable[Any], named: Sequence[tuple[str, torch.Tensor]]) -> None:
+        super().__init__(items)
+        self._named = named
+
+    def named_parameters(self) -> list[tuple[str, torch.Tensor]]:
+        """The same tensors under the model's names, for a factory that makes its own groups."""
+        return list(self._named)
+
+
 def build_optimizer(
-    groups: list[dict[str, Any]], settings: Settings, hw: Accelerator
+    groups: list[dict[str, Any]],
+    settings: Settings,
+    hw: Accelerator,
+    named: Sequence[tuple[str, torch.Tensor]] = (),
 ) -> torch.optim.Optimizer:
-    optimizer = _build(groups, settings, hw)
+    optimizer = _build(groups, settings, hw, named)
     if deepspeed.is_fused_adam(optimizer):
         deepspeed.count_steps_by_group(optimizer)
     return optimizer
@@ -27,11 +43,17 @@ def counts_steps_by_group(optimizer: torch.optim.Optimizer) -> bool:
     return apex.is_optimizer(optimizer) or deepspeed.is_fused_adam(optimizer)
 
 
-def _build(groups: list[dict[str, Any]], settings: Settings, hw: Accelerator) -> torch.optim.Optimizer:
+def _build(
+    groups: list[dict[str, Any]],
+    settings: Settings,
+    hw: Accelerator,
+    named: Sequence[tuple[str, torch.Tensor]],
+) -> torch.optim.Optimizer:
     rule, kernel = settings.optimizer, settings.optimizer_kernel
     if callable(rule):
         # Without our decay the factory gets plain parameters, so that its own options apply.
-        made = rule(groups if settings.weight_decay else [p for group in groups for p in group["params"]])
+        items = groups if settings.weight_decay else [p for group in groups for p in group["params"]]
+        made = rule(Parameters(items, named))
         if not isinstance(made, torch.optim.Optimizer):
             raise SettingsError(
                 f"The optimizer factory returned {type(made).__name__}. It must return a torch optimizer, "

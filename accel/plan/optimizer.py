@@ -29,19 +29,25 @@ def choose_optimizer(draft: Draft) -> None:
         draft.choose(
             "eps", 1e-6 if rule in ("bert-adam", "apex-lamb") else 1e-8, "the optimizer's usual value"
         )
-    if callable(rule):
-        pieces = ", given this rank's flat or partial pieces: it must treat each element alone"
-        draft.choose("optimizer_kernel", "factory", "your own optimizer" + pieces * _is_sharded(draft))
-        if not draft.request.asked("lr"):
-            draft.reasons["lr"] = "not used: the rates that your factory sets stand, under the schedule"
-        return draft.no_effect(
-            "your factory makes the optimizer", "optimizer_kernel", "betas", "eps", "bias_correction"
-        )
+    if not isinstance(rule, str):
+        return _take_scripts_own(draft, is_factory=callable(rule))
     if rule == "bert-adam":
         if settings.bias_correction:
             draft.no_effect("bert-adam has no bias correction", "bias_correction")
         draft.choose("bias_correction", False, "bert-adam has none")
     _choose_kernel(draft, rule)
+
+
+def _take_scripts_own(draft: Draft, is_factory: bool) -> None:
+    pieces = ", given this rank's part of each tensor" * _is_sharded(draft)
+    draft.choose("optimizer_kernel", "factory" if is_factory else "own", "your own optimizer" + pieces)
+    if not draft.request.asked("lr"):
+        draft.reasons["lr"] = "not used: each of your parameter groups keeps its learning rate"
+    unused = ("optimizer_kernel", "betas", "eps", "bias_correction")
+    if is_factory:
+        return draft.no_effect("your factory makes the optimizer", *unused)
+    draft.no_effect("your optimizer has its own options", *unused, "weight_decay")
+    draft.reasons["weight_decay"] = "not used: each of your parameter groups keeps its decay"
 
 
 def _choose_kernel(draft: Draft, rule: str) -> None:
@@ -133,7 +139,7 @@ def choose_schedule(draft: Draft) -> Schedule:
     warms_up = scheduler not in ("OneCycle", "LRRangeTest")
     if scheduler == "LRRangeTest" or (settings.schedule == "constant" and not scheduler):
         draft.no_effect("the rate does not decay; see --schedule", "min_lr")
-    elif settings.min_lr > settings.lr:
+    elif settings.min_lr > settings.lr and (isinstance(settings.optimizer, str) or request.asked("lr")):
         raise SettingsError(f"{draft.wish('min_lr')} is above {draft.wish('lr')}. Lower --min-lr.")
     if warms_up and settings.schedule != "constant" and settings.steps is None:
         raise SettingsError(

@@ -37,8 +37,10 @@ class Plan:
     memory: Memory | None = None
     # Set when the estimate does not fit: other settings, or the devices that are needed.
     way_to_fit: str | None = None
-    # If not, the rates that a user's own optimizer factory sets stand.
+    # If not, the parameter groups of a user's own optimizer keep their learning rates.
     rate_was_given: bool = False
+    # What `accel.prepare` did to the model, the optimizer and the process.
+    changes: tuple[str, ...] = ()
 
     @property
     def data_parallel(self) -> int:
@@ -67,6 +69,7 @@ class Plan:
             "fits": self.memory.fits if self.memory else None,
             "way_to_fit": self.way_to_fit,
             "notes": list(self.notes),
+            "changes": list(self.changes),
             "passed_on": dict(self.passed_on),
         }
 
@@ -91,13 +94,15 @@ class Plan:
             )
         if self.memory:
             parts.append(self.memory.lines() + ([self.way_to_fit] if self.way_to_fit else []))
+        if self.changes:
+            parts.append([f"change: {change}" for change in self.changes])
         if self.notes:
             parts.append([f"note: {note}" for note in self.notes])
         return "\n\n".join("\n".join(map(_printable, part)) for part in parts)
 
 
 def _plain(value: Any) -> Any:
-    if callable(value):
+    if callable(value) or hasattr(value, "param_groups"):
         return getattr(value, "__name__", type(value).__name__)
     return list(value) if isinstance(value, tuple) else value
 

@@ -1,7 +1,7 @@
 """The one definition of the learning rate at each update."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -21,3 +21,14 @@ class Schedule:
         progress = min(1.0, (update - 1 - self.warmup) / max(1, self.steps - self.warmup))
         remaining = 1 - progress if self.kind == "linear" else (1 + math.cos(math.pi * progress)) / 2
         return self.min_lr + (self.lr - self.min_lr) * remaining
+
+    @property
+    def is_flat(self) -> bool:
+        return type(self) is Schedule and self.kind == "constant" and not self.warmup
+
+    def rate_from(self, peak: float, update: int) -> float:
+        """The rate of a parameter group that has a peak of its own. It ends at the same `min_lr`."""
+        if self.is_flat:
+            return peak
+        own = self if peak == self.lr else replace(self, lr=peak, min_lr=min(self.min_lr, peak))
+        return own.rate(update)

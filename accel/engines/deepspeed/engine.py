@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import torch
@@ -11,14 +12,15 @@ from torch import Tensor, nn
 from accel.backends import deepspeed
 from accel.checkpoint.region import Region, even_share
 from accel.engines.deepspeed.config import engine_config
+from accel.engines.deepspeed.holding import keep_in_lockstep
 from accel.engines.deepspeed.leaves import gather_blocks_whole
 from accel.engines.deepspeed.ordering import GradientGate
+from accel.engines.deepspeed.outside import OutsideUse
 from accel.engines.deepspeed.partitions import OptimizerPartitions, ParameterPartitions, Partitions
-from accel.engines.pieces import Piece
-from accel.engines.scope import cast_norm_inputs
+from accel.engines.pieces import Piece, flat_part
 from accel.engines.single import SingleEngine
 from accel.engines.updater import StepReport
-from accel.engines.usage import UsageWatch
+from accel.engines.usage import UsageWatch, on_some_ranks_only
 from accel.errors import SettingsError
 from accel.precision import half_dtype
 
@@ -48,6 +50,8 @@ class DeepSpeedEngine(SingleEngine):
         self._config = engine_config(self.plan, source.shape, self.hw.capabilities)
         self._sharded = stage > 0
         self._partitions: Partitions | None = None
+        self._gate: GradientGate | None = None
+        self._outside_use: OutsideUse | None = None
         if stage == 0:
             pieces = super()._place()
             # DeepSpeed refuses half weights that it did not cast itself, so the model joins afterwards.
@@ -73,8 +77,6 @@ class DeepSpeedEngine(SingleEngine):
 
     def _partition(self, stage: int) -> list[Piece]:
         source, half = self._source, half_dtype(self.plan.settings.precision)
-        if half:
-            cast_norm_inputs(self.model)
         exact = self._build_partitioned(half) if stage == 3 else self._build_whole(half)
         settings = self.plan.settings
         # A user's blocks may take anything, so they are left to DeepSpeed unless they are recomputed.
@@ -85,7 +87,12 @@ class DeepSpeedEngine(SingleEngine):
         source.move_buffers(self.hw.device)
         self._initialize(self.model)
         if stage >= 2 and self.world_size > 1:
-            GradientGate(self._engine.optimizer, [source[name] for name in source.trainable], stage)
+            trainable = {name: source[name] for name in source.trainable}
+            self._gate = GradientGate(self._engine.optimizer, trainable, stage)
+        if stage == 3 and not source.shape.architecture:
+            self._outside_use = OutsideUse(source)
+        if stage == 3 and self._lockstep.enabled:
+            keep_in_lockstep(self._library, self._engine.optimizer, source, self._lockstep)
         kind = ParameterPartitions if stage == 3 else OptimizerPartitions
         partitions = self._partitions = kind(self._engine.optimizer, self.rank, self.world_size)
 
@@ -101,7 +108,7 @@ class DeepSpeedEngine(SingleEngine):
             if name in exact:
                 # DeepSpeed made its masters from the rounded weights.
                 master.copy_(exact.pop(name) if stage == 3 else region.cut(exact.pop(name)))
-            pieces.append(Piece(name, shape, region, master, True, True))
+            pieces.append(Piece(name, shape, region, flat_part(master, len(shape)), True, True))
         return pieces
 
     def _build_whole(self, half: torch.dtype | None) -> dict[str, Tensor]:
@@ -130,7 +137,34 @@ class DeepSpeedEngine(SingleEngine):
             self._library.zero.Init(nn.ParameterList([source[name]]), config_dict_or_path=self._config)
         return exact
 
+    def _make_trainable(self, names: list[str]) -> list[Piece]:
+        if self._partitions:
+            raise self._cannot_unfreeze(names, "ZeRO has laid out its partitions without it")
+        pieces = super()._make_trainable(names)
+        self._usage.watch(names)
+        return pieces
+
+    def _clear_gradients(self) -> None:
+        super()._clear_gradients()
+        self._usage.forget()
+
+    def _before_backward(self, loss: Tensor) -> None:
+        if not self._gate:
+            return
+        late = set(self._updater.frozen)
+        if self._lockstep.enabled:
+            reached, names = self._usage.reached_by(loss), self._source.trainable
+            uneven = set(compress(names, on_some_ranks_only([name in reached for name in names])))
+            held = self._lockstep.hold_for_backward(lambda weights: not uneven.isdisjoint(weights.names))
+            late = late.union(uneven, *(weights.names for weights in held))
+        self._gate.put_last(late)
+
+    def _after_backward(self) -> None:
+        self._lockstep.release()
+
     def _backward(self, loss: Tensor, last: bool) -> None:
+        if self._outside_use:
+            self._outside_use.check(loss)
         # What DeepSpeed's forward would have arranged, had the user called that and not their own module.
         if self._partitions:
             self._engine.optimizer.clear_backward_seen_flag()
@@ -139,6 +173,8 @@ class DeepSpeedEngine(SingleEngine):
         self._engine.backward(loss, scale_wrt_gas=False)
 
     def _update(self, divisor: float) -> StepReport:
+        if self._outside_use:
+            self._outside_use.forget()
         self._divisor = divisor
         self._report: StepReport | None = None
         if self.plan.settings.zero == 1 and self._may_skip_parameters:
@@ -162,7 +198,8 @@ class DeepSpeedEngine(SingleEngine):
         assert grads is not None
         for piece in self._updater.pieces:
             if piece.name not in unused:
-                piece.master.grad = grads.narrow(0, self._offsets[piece.name], piece.master.numel())
+                grad = grads.narrow(0, self._offsets[piece.name], piece.master.numel())
+                piece.master.grad = grad.view(piece.master.shape)
         self._report = self._updater.update(self._divisor)
 
     def _publish(self) -> None:

@@ -4,19 +4,18 @@ DeepSpeed fills its buckets as gradients arrive and sums them by position. Arriv
 which can depend on the rows, and ranks that differ would silently add up different parameters' gradients.
 """
 
+from collections.abc import Collection
 from typing import Any
 
-import torch
 from torch import nn
 
 
 class GradientGate:
     """Lets gradients through from the last parameter to the first, holding back any that come early."""
 
-    def __init__(self, zero: Any, parameters: list[nn.Parameter], stage: int) -> None:
-        self._order = parameters[::-1]
-        # Another rank may have used what this one did not. Under stage 3 their gathers would differ too.
-        self._fill_missing = stage == 2
+    def __init__(self, zero: Any, parameters: dict[str, nn.Parameter], stage: int) -> None:
+        self._parameters = parameters
+        self.put_last(())
         self._next = 0
         self._arrived: set[int] = set()
         self._reduce = zero.reduce_ready_partitions_and_remove_grads
@@ -26,6 +25,12 @@ class GradientGate:
         zero.reduce_ready_partitions_and_remove_grads = self._arrive
         zero.overlapping_partition_gradients_reduce_epilogue = self._end_pass
 
+    def put_last(self, names: Collection[str]) -> None:
+        """Keep these to the end of the next pass, so that no rank waits for one while another goes on."""
+        backwards = list(self._parameters.items())[::-1]
+        self._order = [parameter for name, parameter in backwards if name not in names]
+        self._last = [parameter for name, parameter in backwards if name in names]
+
     def _arrive(self, parameter: nn.Parameter, *group: int) -> None:
         self._arrived.add(id(parameter))
         while self._next < len(self._order) and id(self._order[self._next]) in self._arrived:
@@ -33,12 +38,20 @@ class GradientGate:
             self._next += 1
 
     def _end_pass(self) -> None:
-        for parameter in self._order[self._next :]:
+        for parameter in (*self._order[self._next :], *self._last):
+            # Another rank may have used what this one did not.
             if id(parameter) not in self._arrived:
-                if not self._fill_missing:
-                    continue
-                parameter.grad = torch.zeros_like(parameter)
+                _give_zero_gradient(parameter)
             self._reduce(parameter, *self._group)
         self._next = 0
         self._arrived.clear()
         self._epilogue()
+
+
+def _give_zero_gradient(parameter: Any) -> None:
+    values = parameter.data
+    zeros = values.new_zeros(getattr(parameter, "ds_shape", values.shape))
+    # Under stage 3 the parameter may be empty just now, and torch takes only a gradient of its shape.
+    parameter.data = zeros
+    parameter.grad = zeros
+    parameter.data = values

@@ -44,6 +44,10 @@ class WarmupLR(Schedule):
 class WarmupCosineLR(WarmupLR):
     warmup_min_ratio: float = 0.0
 
+    def rate_from(self, peak: float, update: int) -> float:
+        # Its last rate is a ratio of the peak.
+        return self.rate(update) * (1 if peak == self.lr or not self.lr else peak / self.lr)
+
     def rate(self, update: int) -> float:
         position = update - 2
         share = self._warm_share(position)

@@ -12,12 +12,12 @@ from torch import Tensor
 from accel.errors import DataError
 
 
-def _map_columns(batch: Any, change: Callable[[Any], Any]) -> Any:
+def map_columns(batch: Any, change: Callable[[Any], Any]) -> Any:
     """Apply `change` to everything that has rows: tensors, arrays, and lists of texts or numbers."""
     if isinstance(batch, (Tensor, numpy.ndarray)):
         return change(batch) if batch.ndim else batch
     if isinstance(batch, Mapping):
-        columns = {key: _map_columns(value, change) for key, value in batch.items()}
+        columns = {key: map_columns(value, change) for key, value in batch.items()}
         if not isinstance(batch, UserDict):
             return columns
         # Transformers' tokenizers return one, and loss functions read it by attribute.
@@ -27,14 +27,14 @@ def _map_columns(batch: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(batch, list) and all(isinstance(item, (str, int, float)) for item in batch):
         return change(batch)
     if isinstance(batch, (tuple, list)):
-        items = [_map_columns(item, change) for item in batch]
+        items = [map_columns(item, change) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     return batch
 
 
 def count_rows(batch: Any) -> int:
     sizes: set[int] = set()
-    _map_columns(batch, lambda column: sizes.add(len(column)))
+    map_columns(batch, lambda column: sizes.add(len(column)))
     if len(sizes) != 1:
         found = (
             f"has tensors of {sorted(sizes)} rows" if sizes else f"is a {type(batch).__name__} with no rows"
@@ -47,7 +47,7 @@ def count_rows(batch: Any) -> int:
 
 
 def take_rows(batch: Any, start: int, stop: int) -> Any:
-    return _map_columns(batch, lambda column: column[start:stop])
+    return map_columns(batch, lambda column: column[start:stop])
 
 
 def rank_share(rows: int, ranks: int, rank: int) -> tuple[int, int]:
@@ -67,4 +67,4 @@ def to_device(batch: Any, device: torch.device, pin: bool = False) -> Any:
             return column.contiguous().pin_memory().to(device, non_blocking=True)
         return column.to(device)
 
-    return _map_columns(batch, move)
+    return map_columns(batch, move)

@@ -1,0 +1,1 @@
+"""Batches, and loaders that give each rank its rows and can resume."""

@@ -1,0 +1,119 @@
+"""The plan's sentences on what `prepare` changes, and on where a result cannot be one device's."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from accel.backends.base import Accelerator
+from accel.engines.norms import batch_norms
+from accel.engines.optimizers.rates import steps_by_itself
+from accel.engines.source import Source
+from accel.engines.updater import Updater
+from accel.plan.plan import Plan
+from accel.precision import compute_format
+
+
+@dataclass(frozen=True)
+class Process:
+    threads: int
+    has_process_group: bool
+
+
+def sparse_tables(model: nn.Module) -> list[Any]:
+    return [one for one in model.modules() if isinstance(one, (nn.Embedding, nn.EmbeddingBag)) and one.sparse]
+
+
+def of_process(before: Process, plan: Plan, sets_tf32: bool) -> list[str]:
+    changes = []
+    if dist.is_initialized() and not before.has_process_group:
+        changes.append(f"torch.distributed is initialised, with a world size of {plan.world_size}.")
+    if torch.get_num_threads() != before.threads:
+        changes.append(
+            f"torch's threads go from {before.threads} to {torch.get_num_threads()}, this rank's share of "
+            "the machine. Set OMP_NUM_THREADS to choose."
+        )
+    if sets_tf32:
+        changes.append(f"TF32 is turned {'on' if plan.settings.tf32 else 'off'} for the whole process.")
+    return changes
+
+
+def of_model(source: Source, plan: Plan, hw: Accelerator, engine: str) -> list[str]:
+    """Called while the model is as the script made it."""
+    settings, model, number_format = plan.settings, source.model, compute_format(plan.settings.precision)
+    is_users, changes = not source.shape.architecture, []
+    if any(tensor.device != hw.device for tensor in (*model.parameters(), *model.buffers())):
+        changes.append(f"Parameters and buffers are put on the {hw.name} device.")
+    if is_users and plan.world_size > 1:
+        changes.append(
+            "Parameters and buffers start from rank 0's, and buffers follow rank 0's after each step."
+        )
+    dtypes = [source[name].dtype for name in source.shapes if name not in source.kept_halves]
+    if cast := [dtype for dtype in dtypes if dtype.is_floating_point and dtype != torch.float32]:
+        changes.append(
+            f"{len(cast)} parameters are cast from {str(cast[0]).removeprefix('torch.')} to float32."
+        )
+    if source.kept_halves:
+        changes.append(f"{len(source.kept_halves)} frozen parameters keep their half precision.")
+    partitioned = engine == "fsdp" or (engine == "deepspeed" and settings.zero)
+    if number_format != "fp32" and (partitioned or settings.precision == "fp16-master"):
+        changes.append(f"The model computes with {number_format} weights, and the engine keeps fp32 masters.")
+    if engine in ("fsdp", "mesh") or settings.zero == 3:
+        changes.append(
+            "model.parameters() holds this rank's shards. engine.state_dict() gives whole weights."
+        )
+    if number_format == "fp16" or engine not in ("single", "ddp") or settings.delay_allreduce:
+        changes.append("Each parameter's .grad is scaled, sharded or not yet reduced, so clip with clip=.")
+    autocast = "" if number_format == "fp32" else f"runs under {number_format} autocast, returns fp32, and "
+    changes.append(
+        f"The model's forward {autocast}draws random numbers from the seed and the step in training."
+    )
+    if plan.world_size > 1 and (count := len(batch_norms(model))):
+        changes.append(
+            f"{count} batch norm layers take their statistics over all ranks, so in training mode every rank "
+            "must call the model."
+        )
+    if sparse_tables(model):
+        changes.append("The gradients of sparse embeddings are made dense.")
+    if settings.compile:
+        changes.append("Each repeated block's forward, or else the model's, is compiled.")
+    return changes
+
+
+def of_optimizer(updater: Updater, sharded: bool) -> list[str]:
+    changes = []
+    if updater.is_scripts_own:
+        held = "this rank's part of the fp32 masters" if sharded else "the fp32 masters"
+        changes.append(
+            f"Your {type(updater.optimizer).__name__} now holds {held}, with its state. The engine steps "
+            "it, and its zero_grad does nothing between a step's backward passes."
+        )
+    for scheduler in updater.rates.schedulers:
+        who = "The engine steps" if steps_by_itself(scheduler) else "The script steps"
+        when = " once for each update" if steps_by_itself(scheduler) else ""
+        changes.append(f"{who} the {type(scheduler).__name__}{when}, and checkpoints keep its state.")
+    return changes
+
+
+def caveats(source: Source, plan: Plan, engine: str) -> list[str]:
+    settings, notes = plan.settings, []
+    has_norms = bool(batch_norms(source.model))
+    if has_norms and (settings.accumulation or (2 if settings.micro_batch else 1)) > 1:
+        notes.append(
+            "Batch norm takes its statistics over each micro-batch, not over the step's batch, so the result "
+            "depends on the micro-batch size and the number of ranks."
+        )
+    may_part = has_norms or engine == "fsdp" or settings.zero == 3
+    if (
+        may_part
+        and plan.world_size > 1
+        and not source.shape.architecture
+        and not settings.find_unused_parameters
+    ):
+        notes.append(
+            "With find_unused_parameters off, nothing checks that all ranks call the same modules. If a "
+            "branch depends on the data, the result is wrong."
+        )
+    return notes

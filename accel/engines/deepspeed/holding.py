@@ -1,0 +1,56 @@
+"""ZeRO 3 for a model whose path depends on its rows."""
+
+from typing import Any
+
+from torch import nn
+
+from accel.engines.lockstep import Lockstep
+from accel.engines.source import Source
+
+# DeepSpeed releases a parameter once its set of users is empty, and this is ours.
+_HOLDER = "accel"
+
+
+class Prefetching:
+    """DeepSpeed prefetches along the path of an earlier pass, until ranks have once gone different ways."""
+
+    def __init__(self, zero: Any, model: nn.Module) -> None:
+        self.coordinator = zero.parameter_offload.get_param_coordinator()
+        self._stopped = False
+        # This runs after DeepSpeed's own hook, which starts to record a path again.
+        model.register_forward_pre_hook(lambda *_: self.stop() if self._stopped else None)
+
+    def stop(self) -> None:
+        self._stopped = True
+        if not self.coordinator.is_invalid_trace():
+            self.coordinator._invalidate_trace()
+
+
+class ModuleWeights:
+    def __init__(self, module: nn.Module, parameters: dict[str, Any], prefetching: Prefetching) -> None:
+        self.names = list(parameters)
+        self._module, self._parameters, self._prefetching = module, parameters.values(), prefetching
+
+    def hold(self) -> None:
+        self._prefetching.stop()
+        self._prefetching.coordinator.fetch_sub_module(self._module, forward=True)
+        for parameter in self._parameters:
+            parameter.ds_active_sub_modules.add((_HOLDER, self._module.ds_id))
+
+    def release(self) -> None:
+        for parameter in self._parameters:
+            parameter.ds_active_sub_modules.discard((_HOLDER, self._module.ds_id))
+        self._prefetching.coordinator.release_sub_module(self._module, forward=True)
+
+
+def keep_in_lockstep(library: Any, zero: Any, source: Source, lockstep: Lockstep) -> None:
+    """Every module is a point, because one without weights also sets off prefetching."""
+    prefetching = Prefetching(zero, source.model)
+    names = {id(source[name]): name for name in source.shapes}
+    for path, module in source.model.named_modules():
+        if not hasattr(module, "ds_id"):
+            continue  # It lies inside a block that is gathered whole.
+        own = {names[id(p)]: p for p in module.parameters(recurse=library.utils.z3_leaf_module(module))}
+        # DeepSpeed's bookkeeping at the start of a pass is collective, so the model itself cannot be held.
+        weights = ModuleWeights(module, own, prefetching) if path else None
+        module.register_forward_pre_hook(lockstep.add(path or "the model", weights=weights), prepend=True)

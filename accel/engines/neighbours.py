@@ -1,0 +1,59 @@
+"""Several engines in one script, where one's loss passes through another's model, as in a GAN."""
+
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from accel.engines.base import Engine
+
+_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+# Engines whose weights the next backward pass may gather. They are in order of call and kept alive, because
+# all ranks must have the same list.
+_in_graph: list["Engine"] = []
+
+
+def register(engine: "Engine") -> None:
+    _engines.add(engine)
+
+
+def note_forward(engine: "Engine") -> None:
+    if engine not in _in_graph:
+        _in_graph.append(engine)
+
+
+@contextmanager
+def backward_of(engine: "Engine", loss: Tensor) -> Iterator[None]:
+    """Inside, only this engine's parameters take gradients."""
+    involved = [engine, *(other for other in _in_graph if other is not engine)]
+    _in_graph.clear()
+    foreign = [
+        parameter
+        for other in _engines
+        if other.model is not engine.model
+        for parameter in other._gradient_takers()
+        if parameter.requires_grad
+    ]
+    if foreign:
+        own = set(map(id, engine._gradient_takers()))
+        foreign = [parameter for parameter in foreign if id(parameter) not in own]
+    # torch would run these even so, and ZeRO would take them for the start of a backward pass of its own.
+    hooks = [(live, dict(live)) for parameter in foreign if (live := parameter._post_accumulate_grad_hooks)]
+    try:
+        for parameter in foreign:
+            parameter.requires_grad = False
+        for live, _ in hooks:
+            live.clear()
+        for each in involved:
+            each._before_backward(loss)
+        yield
+        for each in involved:
+            each._after_backward()
+    finally:
+        for parameter in foreign:
+            parameter.requires_grad = True
+        for live, kept in hooks:
+            live.update(kept)

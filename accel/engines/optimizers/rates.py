@@ -1,0 +1,93 @@
+"""Learning rates. A group's "lr" is the script's: schedulers write it, and accel's schedule scales it."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.optim import Optimizer
+
+from accel.errors import SettingsError
+from accel.plan.schedule import Schedule
+
+
+def schedulers_in(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, (list, tuple)) else [given]
+
+
+def is_factory(scheduler: Any) -> bool:
+    return callable(scheduler) and (inspect.isclass(scheduler) or not hasattr(scheduler, "step"))
+
+
+def check_scheduler(scheduler: Any, optimizer: Any) -> None:
+    if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
+        raise SettingsError(
+            f"scheduler takes a torch scheduler, a function that makes one from the optimizer, or a list of "
+            f"them, not a {type(scheduler).__name__}. For a schedule by name, pass schedule=."
+        )
+    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+        raise SettingsError(
+            f"The {type(scheduler).__name__} belongs to another optimizer than the one that trains. Pass "
+            "that one as optimizer=, or pass scheduler=lambda optimizer: ... to have it made for accel's."
+        )
+
+
+def steps_by_itself(scheduler: Any) -> bool:
+    """False for one whose step needs a value from the script, as `ReduceLROnPlateau`'s does."""
+    try:
+        inspect.signature(scheduler.step).bind()
+    except TypeError:
+        return False
+    return True
+
+
+class Rates:
+    def __init__(self, optimizer: Optimizer, schedule: Schedule, scheduler: Any) -> None:
+        self._optimizer, self._schedule = optimizer, schedule
+        self.schedulers = [one(optimizer) if is_factory(one) else one for one in schedulers_in(scheduler)]
+        for one in self.schedulers:
+            check_scheduler(one, optimizer)
+        self._stepped = [one for one in self.schedulers if steps_by_itself(one)]
+        self._counts: list[Any] = []
+
+    def first(self, update: int) -> float:
+        """The first group's rate in this update."""
+        return self._schedule.rate_from(float(self._optimizer.param_groups[0].get("lr") or 0), update)
+
+    @contextmanager
+    def scheduled(self, update: int) -> Iterator[None]:
+        groups = [] if self._schedule.is_flat else self._optimizer.param_groups
+        peaks = [(group, group["lr"]) for group in groups if group.get("lr") is not None]
+        try:
+            for group, peak in peaks:
+                group["lr"] = self._schedule.rate_from(float(peak), update)
+            yield
+        finally:
+            for group, peak in peaks:
+                group["lr"] = peak
+
+    def check_not_stepped_twice(self) -> None:
+        for scheduler, count in zip(self._stepped, self._counts, strict=False):
+            if count is not None and scheduler.last_epoch == count + 1:
+                raise SettingsError(
+                    f"The {type(scheduler).__name__} was stepped by the script, and the engine steps it too, "
+                    "once for each update. Remove scheduler.step(). Or, to step it yourself, leave it out of "
+                    "accel.prepare and save it with accel.save."
+                )
+
+    def advance(self) -> None:
+        for scheduler in self._stepped:
+            scheduler.step()
+        self._counts = [getattr(scheduler, "last_epoch", None) for scheduler in self._stepped]
+
+    def state(self) -> list[dict[str, Any]]:
+        # A function in a scheduler's state is code, which the script gives it again.
+        return [
+            {name: value for name, value in scheduler.state_dict().items() if not callable(value)}
+            for scheduler in self.schedulers
+        ]
+
+    def restore(self, states: list[dict[str, Any]]) -> None:
+        for scheduler, state in zip(self.schedulers, states, strict=True):
+            scheduler.load_state_dict(state)
+        self._counts = []

@@ -1,0 +1,189 @@
+"""Optimizer state under the model's parameter names, whichever kernel keeps it.
+
+Each parameter has slots. A slot is "elementwise" (sharded as the parameter is), "tensor" (any other shape),
+a single number, or any other "value".
+"""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from accel.backends.ranks import current_ranks
+from accel.checkpoint import Checkpoint, values
+from accel.checkpoint.reader import state_key
+from accel.checkpoint.writer import PartWriter
+from accel.engines.optimizers.binding import step_device
+from accel.engines.pieces import Piece
+from accel.engines.updater import Updater, options_of
+from accel.errors import CheckpointError
+from accel.optim.kernels import counts_steps_by_group
+
+Slots = dict[str, dict[str, Any]]
+
+log = logging.getLogger("accel")
+# Options that choose a kernel, which may change on resume.
+_KERNEL_OPTIONS = ("fused", "foreach", "capturable", "differentiable")
+
+
+def write(updater: Updater, parts: PartWriter) -> dict[str, Any]:
+    """Write this rank's state tensors. Returns what `describe` needs of each rank."""
+    groups = _groups_by_master(updater)
+    by_group = counts_steps_by_group(updater.optimizer)
+    described = {}
+    for piece in updater.pieces:
+        state = dict(updater.optimizer.state.get(piece.master, {}))
+        if state and piece.primary and piece.master.numel():
+            if (by_group or "step" not in state) and "step" in groups[id(piece.master)]:
+                state["step"] = groups[id(piece.master)]["step"]
+            described[piece.name] = {
+                slot: _write_slot(piece, slot, value, parts) for slot, value in state.items()
+            }
+    if current_ranks().rank:
+        return {"slots": described}
+    schedulers = updater.rates.schedulers
+    return {
+        "slots": described,
+        "groups": values.encode(_changed_options(updater), "::groups", parts.add_whole),
+        "schedulers": [type(scheduler).__name__ for scheduler in schedulers],
+        "scheduler_states": values.encode(updater.rates.state(), "::schedulers", parts.add_whole),
+    }
+
+
+def _changed_options(updater: Updater) -> list[dict[str, Any]]:
+    """All options of a script's own optimizer. Of one that accel built, those that have changed since."""
+    changed = []
+    for number, group in enumerate(updater.optimizer.param_groups):
+        first = updater.first_options[number : number + 1] if not updater.is_scripts_own else []
+        changed.append(
+            {
+                key: value
+                for key, value in options_of(group).items()
+                if not (
+                    first and key in first[0] and first[0][key] is value and not isinstance(value, Tensor)
+                )
+                and key not in _KERNEL_OPTIONS
+                and not callable(value)
+                and not (key == "step" and isinstance(updater.settings.optimizer, str))
+            }
+        )
+    return changed if any(changed) else []
+
+
+def _write_slot(piece: Piece, slot: str, value: Any, parts: PartWriter) -> dict[str, Any]:
+    key = state_key(piece.name, slot)
+    if value is None or isinstance(value, (int, float, str)):
+        return {"kind": "number", "value": value}
+    if isinstance(value, Tensor) and slot != "step" and value.shape == piece.master.shape:
+        parts.add(key, piece.whole_shape, piece.region, value)
+        return {"kind": "elementwise"}
+    if isinstance(value, Tensor) and (value.dim() == 0 or slot == "step"):
+        return {"kind": "scalar-tensor", "value": value.item()}
+    if isinstance(value, Tensor) and _is_whole(piece):
+        parts.add_whole(key, value)
+        return {"kind": "tensor"}
+    if _is_whole(piece):
+        return {"kind": "value", "value": values.encode(value, key, parts.add_whole)}
+    raise CheckpointError(
+        f"The optimizer's {slot!r} for {piece.name} cannot be saved: it is neither a number nor a tensor "
+        "that follows the parameter's shards. Use --engine ddp, or an optimizer with elementwise state."
+    )
+
+
+def describe(updater: Updater, by_rank: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    slots = {name: own for written in by_rank for name, own in written["slots"].items()}
+    return {**by_rank[0], "rule": _rule(updater), "slots": slots}
+
+
+def check(checkpoint: Checkpoint, updater: Updater, names: Mapping[str, str]) -> None:
+    """`names` maps the model's names to the checkpoint's."""
+    saved, path = checkpoint.contents["optimizer"], checkpoint.path
+    if saved["rule"] != _rule(updater):
+        raise CheckpointError(
+            f"The checkpoint {path} holds the state of the optimizer {saved['rule']}, and "
+            f"this run uses {_rule(updater)}. Use the same one, or start anew from its weights."
+        )
+    theirs, ours = len(saved["groups"]), len(updater.optimizer.param_groups)
+    if any(saved["groups"]) and theirs != ours:
+        raise CheckpointError(
+            f"The optimizer in {path} has {theirs} parameter groups, and this one has {ours}. "
+            "Make the same groups, including any that the script added later, before loading."
+        )
+    schedulers = [type(scheduler).__name__ for scheduler in updater.rates.schedulers]
+    if saved.get("schedulers") and saved["schedulers"] != schedulers:
+        raise CheckpointError(
+            f"The checkpoint {path} was saved with the scheduler {' and '.join(saved['schedulers'])}, and "
+            f"this run has {' and '.join(schedulers) or 'none'}. Pass the same to accel.prepare."
+        )
+    for piece in updater.pieces:
+        for slot, entry in saved["slots"].get(names[piece.name], {}).items():
+            if entry["kind"] in ("tensor", "value") and not _is_whole(piece):
+                raise CheckpointError(
+                    f"The optimizer's {slot!r} in {path} cannot be sharded. Resume with --engine ddp."
+                )
+
+
+def restore(checkpoint: Checkpoint, updater: Updater, names: Mapping[str, str]) -> None:
+    saved, optimizer = checkpoint.contents["optimizer"], updater.optimizer
+    by_group = counts_steps_by_group(optimizer)
+    for group in optimizer.param_groups if by_group else ():
+        group.pop("step", None)
+    for group, first in zip(optimizer.param_groups, updater.first_options, strict=False):
+        # A scheduler that the checkpoint does not know keeps the rates that it has set.
+        if not updater.is_scripts_own and (saved.get("schedulers") or not updater.rates.schedulers):
+            group.update(first)
+    for group, options in zip(optimizer.param_groups, checkpoint.decode(saved["groups"]), strict=False):
+        for key, value in options.items():
+            is_tensor = isinstance(group.get(key), Tensor) and isinstance(value, Tensor)
+            group[key] = value.to(group[key].device) if is_tensor else value
+    if saved.get("schedulers"):
+        updater.rates.restore(checkpoint.decode(saved["scheduler_states"]))
+    elif updater.rates.schedulers and current_ranks().rank == 0:
+        log.warning(
+            "%s has no scheduler's state, so the scheduler starts from its beginning.", checkpoint.path
+        )
+    groups = _groups_by_master(updater)
+    for piece in updater.pieces:
+        master, name = piece.master, names[piece.name]
+        slots = saved["slots"].get(name, {}) if id(master) in groups else {}
+        optimizer.state.pop(master, None)
+        for slot, entry in slots.items():
+            group, key, value = groups[id(master)], state_key(name, slot), entry.get("value")
+            on_device = bool(group.get("fused") or group.get("capturable"))
+            if entry["kind"] == "elementwise":
+                value = checkpoint.read(key, piece.region).view(master.shape).to(master.device, copy=True)
+            elif entry["kind"] == "tensor":
+                value = checkpoint.read(key).to(master.device)
+            elif entry["kind"] == "value":
+                value = tree_map_only(
+                    Tensor, partial(Tensor.to, device=master.device), checkpoint.decode(value)
+                )
+            elif slot == "step" and by_group:
+                # Under another kernel, a tensor that is seldom used has counted fewer.
+                value = group["step"] = max(int(value), group.get("step", 0))
+            elif slot == "step" and isinstance(updater.settings.optimizer, str) and not on_device:
+                value = int(value)
+            elif entry["kind"] == "scalar-tensor" or (slot == "step" and on_device):
+                device = step_device(group, master) if slot == "step" else master.device
+                value = torch.tensor(float(value), device=device)
+            optimizer.state[master][slot] = value
+
+
+def _rule(updater: Updater) -> str:
+    rule = updater.settings.optimizer
+    return rule if isinstance(rule, str) else f"custom {type(updater.optimizer).__name__}"
+
+
+def _groups_by_master(updater: Updater) -> dict[int, dict[str, Any]]:
+    return {id(master): group for group in updater.optimizer.param_groups for master in group["params"]}
+
+
+def _is_whole(piece: Piece) -> bool:
+    return tuple(piece.master.shape) == piece.whole_shape and piece.master.numel() == math.prod(
+        piece.whole_shape
+    )

@@ -1,0 +1,154 @@
+"""A model's weights, buffers and extra state: whole for the script, or in pieces to and from a checkpoint."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from accel.backends.ranks import current_ranks
+from accel.checkpoint import Checkpoint, values
+from accel.checkpoint.names import match_names
+from accel.checkpoint.region import Region, assemble
+from accel.checkpoint.writer import PartWriter
+from accel.engines import world
+from accel.engines.pieces import Piece
+from accel.engines.source import Source
+from accel.errors import CheckpointError
+
+# Of a weight that is left out, this many values are kept, to tell it from another model's.
+_SAMPLES = 4
+
+
+def whole_weights(source: Source, pieces: list[Piece], sharded: bool) -> dict[str, Any]:
+    local = {piece.name: piece for piece in pieces if piece.primary or not sharded}
+    weights: dict[str, Any] = {}
+    for name, shape in source.shapes.items():
+        parts = [(local[name].region, local[name].master.detach().cpu())] if name in local else []
+        whole = assemble(shape, _stored_dtype(source, name, source[name]), parts)
+        weights.update(dict.fromkeys(source.aliases[name], world.sum_over_ranks(whole) if sharded else whole))
+    for piece in _buffers(source):
+        dtype = _stored_dtype(source, piece.name, piece.master)
+        weights[piece.name] = piece.master.detach().to("cpu", dtype, copy=True)
+    return weights | {name: module.get_extra_state() for name, module in _with_extra_state(source).items()}
+
+
+def write(source: Source, pieces: list[Piece], frozen: bool, parts: PartWriter) -> dict[str, Any]:
+    """Write this rank's pieces. Returns what `describe` needs of each rank."""
+    samples = {}
+    for piece in [*pieces, *_buffers(source)]:
+        if piece.primary and (frozen or piece.trainable or piece.name not in source.shapes):
+            stored = piece.master.detach().to(_stored_dtype(source, piece.name, piece.master))
+            parts.add(piece.name, piece.whole_shape, piece.region, stored)
+        elif piece.primary:
+            samples[piece.name] = _samples(piece)
+    modules = _with_extra_state(source) if current_ranks().rank == 0 else {}
+    extra_state = {
+        name: values.encode(one.get_extra_state(), name, parts.add_whole) for name, one in modules.items()
+    }
+    return {"samples": samples, "extra_state": extra_state}
+
+
+def describe(source: Source, frozen: bool, by_rank: list[dict[str, Any]]) -> dict[str, Any]:
+    kept = dict.fromkeys(source.shapes if frozen else source.trainable)
+    samples: dict[str, dict[str, float]] = {}
+    for written in by_rank:
+        for name, own in written["samples"].items():
+            samples.setdefault(name, {}).update(own)
+    return {
+        "weights": {alias: name for name in kept for alias in source.aliases[name]}
+        | {name: name for name in source.buffers},
+        "omitted": [name for name in source.shapes if name not in kept],
+        "omitted_samples": samples,
+        "extra_state": by_rank[0]["extra_state"],
+    }
+
+
+def saved_names(checkpoint: Checkpoint, source: Source) -> dict[str, str]:
+    """Each of the model's names to the checkpoint's, which differ if either was made inside a wrapper."""
+    omitted = checkpoint.contents["omitted"]
+    saved, own = [*checkpoint.names, *omitted], [*source.buffers]
+    # An omitted weight is listed under its first name only.
+    for name, aliases in source.aliases.items():
+        own += aliases if name in source.trainable or not omitted else aliases[:1]
+    names = {ours: theirs for theirs, ours in match_names(saved, own).items()}
+    return {alias: alias for aliases in source.aliases.values() for alias in aliases} | names
+
+
+def check(checkpoint: Checkpoint, source: Source, pieces: list[Piece]) -> None:
+    names = saved_names(checkpoint, source)
+    shapes = {alias: source.shapes[name] for name, aliases in source.aliases.items() for alias in aliases}
+    shapes |= {piece.name: piece.whole_shape for piece in _buffers(source)}
+    left_out = set(checkpoint.contents["omitted"])
+    omitted = {
+        alias for name, aliases in source.aliases.items() if names[name] in left_out for alias in aliases
+    }
+    saved = {name: checkpoint.shape(name) for name in checkpoint.names}
+    known = {names.get(name) for name in shapes}
+    differences = [f"it has {name}, which the model lacks" for name in saved if name not in known]
+    for name, shape in shapes.items():
+        if names.get(name) not in saved and name not in omitted:
+            differences.append(f"it lacks {name}")
+        elif (theirs := saved.get(names[name], shape)) != shape:
+            differences.append(f"its {name} is {list(theirs)}, and the model's is {list(shape)}")
+    for piece in pieces:
+        expected = checkpoint.contents.get("omitted_samples", {}).get(names[piece.name])
+        found = _samples(piece) if expected else {}
+        # One of the two may have been rounded to a half precision.
+        if not all(
+            math.isclose(x, expected.get(at, x), rel_tol=0.01, abs_tol=1e-4) for at, x in found.items()
+        ):
+            differences.append(
+                f"it leaves out the frozen {piece.name}, which had other values than the model's"
+            )
+    if differences:
+        more = f", and {len(differences) - 3} more differences" if len(differences) > 3 else ""
+        raise CheckpointError(
+            f"The checkpoint {checkpoint.path} is of another model: {'; '.join(differences[:3])}{more}. "
+            "Build the model that it was saved from."
+        )
+
+
+@torch.no_grad()
+def restore_pieces(checkpoint: Checkpoint, source: Source, pieces: list[Piece]) -> None:
+    names, keys = saved_names(checkpoint, source), checkpoint.contents["weights"]
+    for piece in pieces:
+        if key := keys.get(names[piece.name]):
+            piece.master.copy_(checkpoint.read(key, piece.region).view(piece.master.shape))
+
+
+def restore(checkpoint: Checkpoint, source: Source, pieces: list[Piece]) -> None:
+    restore_pieces(checkpoint, source, [*pieces, *_buffers(source)])
+    saved, modules = checkpoint.contents.get("extra_state", {}), _with_extra_state(source)
+    for theirs, ours in match_names(saved, modules).items():
+        if ours in modules:
+            modules[ours].set_extra_state(checkpoint.decode(saved[theirs]))
+
+
+def _samples(piece: Piece) -> dict[str, float]:
+    """Those of a few evenly spaced elements that lie in this piece, by their place in the whole."""
+    size, region = math.prod(piece.whole_shape), piece.region
+    places = range(0, size, max(1, -(-size // _SAMPLES))) if region.columns is None else ()
+    flat = piece.master.detach().reshape(-1)
+    found = {str(at): float(flat[at - region.start]) for at in places if region.start <= at < region.stop}
+    return {at: value for at, value in found.items() if abs(value) < 6e4}
+
+
+def _buffers(source: Source) -> Iterator[Piece]:
+    for name in source.buffers:
+        buffer = source.model.get_buffer(name)
+        shape = tuple(buffer.shape)
+        yield Piece(name, shape, Region(0, math.prod(shape)), buffer, False, current_ranks().rank == 0)
+
+
+def _with_extra_state(source: Source) -> dict[str, nn.Module]:
+    return {
+        f"{name}._extra_state".lstrip("."): module
+        for name, module in source.model.named_modules()
+        if type(module).get_extra_state is not nn.Module.get_extra_state
+    }
+
+
+def _stored_dtype(source: Source, name: str, tensor: Tensor) -> torch.dtype:
+    return torch.float32 if tensor.is_floating_point() and name not in source.kept_halves else tensor.dtype
