@@ -1,0 +1,1 @@
+"""Random small training scripts, run through accel and as a plain loop."""
