@@ -27,7 +27,8 @@ class UsageWatch:
             parameter = self._source[name]
             if parameter.requires_grad and self._watched.get(name) is not parameter:
                 self._watched[name] = parameter
-                parameter.register_hook(lambda _, name=name: self._note(name))
+                # Older releases of torch lose a `register_hook` once a recomputation has saved the weight.
+                parameter.register_post_accumulate_grad_hook(lambda _, name=name: self._note(name))
 
     def _note(self, name: str) -> None:
         # It takes no gradient during another engine's backward pass.
