@@ -17,6 +17,8 @@ from accel.simulators.imports import AfterImport
 _CHILD_HOOK = str(Path(__file__).with_name("child_process"))
 
 _hooks: list[AfterImport] = []
+# The arguments of the `load_with_torch` that those hooks serve.
+_awaited: tuple[str, bool] | None = None
 _prepared: str | None = None
 _installed: str | None = None
 
@@ -28,6 +30,7 @@ def driver(name: str) -> ModuleType:
 
 def load(name: str, whole_process: bool = False) -> None:
     """Load a simulator now. `whole_process` says that nothing here will run on another backend."""
+    whole_process |= _awaited == (name, True)
     cancel()
     _prepare(name, whole_process)
     import_module("torch")
@@ -36,6 +39,7 @@ def load(name: str, whole_process: bool = False) -> None:
 
 def load_with_torch(name: str | None, whole_process: bool = True) -> None:
     """Load this simulator, if any, once something imports torch. Commands that need none stay quick."""
+    global _awaited
     cancel()
     if name is None:
         return
@@ -53,6 +57,7 @@ def load_with_torch(name: str | None, whole_process: bool = True) -> None:
             cancel()
             _or_warn(name, lambda: _install(name))
 
+    _awaited = name, whole_process
     _hooks.extend(AfterImport(package, install, prepare) for package in ("torch", "torch_npu"))
 
 
@@ -71,6 +76,8 @@ def load_for_command(backend: str | None) -> None:
 
 def cancel() -> None:
     """Undo `load_with_torch`, in a process that only starts others."""
+    global _awaited
+    _awaited = None
     while _hooks:
         _hooks.pop().cancel()
 

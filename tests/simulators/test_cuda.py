@@ -20,7 +20,7 @@ from tests.simulators.observations import MIXED_DEVICES, QKV, differences, noise
 
 pytestmark = pytest.mark.usefixtures("cuda")
 
-# `test_differential.py` compares every case with a real card, wherever there is one.
+# As an NVIDIA H200 answered. `test_differential.py` asks again wherever there is a real card.
 REFUSED = {
     *("add in place to a host number", "add a host vector", "where with a host mask"),
     *("masked_fill with a host mask", "stack", "cat", "dot", "linear", "index a host tensor"),

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib import import_module
 from typing import cast
 
@@ -34,7 +35,8 @@ class SimulatedNpuAccelerator(NpuAccelerator):
             lacks = import_module("accel.simulators.npu.stand_in.install").unsupported_engines()
         else:
             software, lacks = f"the real torch_npu {self._vendor.__version__}", {}
-        self.capabilities = simulated(self.capabilities, software, lacks)
+        # The stand-in has no allocator for pinned memory.
+        self.capabilities = replace(simulated(self.capabilities, software, lacks), pinned_memory=not reason)
 
     def _reconfigure(self, variables: dict[str, str | None]) -> None:
         for key, value in variables.items():
