@@ -23,7 +23,7 @@ demo: $(VENV)/.installed $(DEMO).txt
 	$(VENV)/bin/accel generate --from $(DEMO) --prompt 'The "for" statement' --max-tokens 400 --temperature 0.6
 
 test: $(VENV)/.installed-dev
-	$(VENV)/bin/python -m pytest $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
 
 # The matrices over NVIDIA's and Huawei's own software, side by side. It needs Linux, g++ and 7 GB of disk.
 test-vendors: $(VENV)/.installed-dev $(VENV_CUDA)/.installed-dev

@@ -159,7 +159,9 @@ def test_a_preset_of_one_family_needs_no_model_flag(command):
 def test_plan_says_what_train_does(command, train, recipe):
     train("run", "--tokenizer", "chars")
     planned = json.loads(command("plan", *recipe[1:], "--tokenizer", "chars", "--json").out)
-    assert planned == json.loads(Path("run/plan.json").read_text())
+    trained = json.loads(Path("run/plan.json").read_text())
+    # Only a run that starts makes changes to a model and a process.
+    assert trained["changes"] and planned == {**trained, "changes": []}
 
 
 def test_a_model_too_large_is_refused_before_the_data_is_opened(command):

@@ -130,7 +130,7 @@ def test_an_engine_that_the_backend_lacks():
         (cpu(), {"optimizer_kernel": "deepspeed-cpu"}, "deepspeed-cpu", "--optimizer-kernel"),
         (cpu(), {"bias_correction": False}, "multi-tensor", "without bias correction"),
         (cpu(), {"optimizer": "bert-adam"}, "multi-tensor", "no bert-adam"),
-        (cpu(2), {"optimizer": dict, "zero": 1}, "factory", "flat or partial pieces"),
+        (cpu(2), {"optimizer": dict, "zero": 1}, "factory", "this rank's part of each tensor"),
         (cards("A100", apex=APEX), {}, "apex-fused", "A100"),
         (cards("A100", apex=Library(lacks={"apex-fused": "no amp_C"})), {}, "torch-fused", "no amp_C"),
         (

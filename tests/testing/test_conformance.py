@@ -106,7 +106,7 @@ FAULTS = {
     "no memory count": ("memory_allocated", lambda: 0, "memory"),
     "no peak": ("max_memory_allocated", lambda: 0, "memory"),
     "no seed": ("seed_device", lambda seed: None, "seeds"),
-    "no seed on resume": ("seed_device", lambda seed: None, "save and resume"),
+    "another seed on resume": ("seed_device", lambda seed: torch.seed(), "save and resume"),
     "no generator state": ("set_rng_state", lambda state: None, "seeds"),
     "no autocast": ("autocast", lambda precision: nullcontext(), "autocast bf16"),
     "no scaler": ("grad_scaler", lambda **options: torch.GradScaler("cpu", enabled=False), "gradient scaler"),
