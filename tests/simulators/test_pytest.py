@@ -40,7 +40,9 @@ def run(tmp_path):
 
 def test_libraries_find_the_device_while_tests_are_collected(hw, run):
     said = run(ASKS_BY_ITSELF, hw.name)
-    assert f"{hw.name} ran under {hw.capabilities.simulation}" in said and "No operator ran" not in said
+    # A child inherits the choice of the stand-in, not the reason for it.
+    software = hw.capabilities.simulation.partition(", because")[0]
+    assert f"{hw.name} ran under {software}" in said and "No operator ran" not in said
 
 
 def test_the_vendors_software_shares_a_run_with_cpu(real, run):

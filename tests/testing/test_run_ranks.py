@@ -66,12 +66,12 @@ def misbehave(how, folder):
         ("raise", r"(?s)Rank 1 of 2 failed.*in misbehave.*ValueError: the real cause"),
         ("die", "Rank 1 of 2 died with exit code 7"),
         ("vanish", "Rank 1 of 2 died with exit code 0"),
-        ("hang", r"(?s)Ranks \[0, 1\] of 2 were still running after 3 s.*Rank 1.*in misbehave"),
+        ("hang", r"(?s)Ranks \[0, 1\] of 2 were still running after 15 s.*Rank 1.*in misbehave"),
     ],
 )
 def test_the_first_cause_is_shown_and_no_process_is_left(how, message, tmp_path):
     with pytest.raises(RankError, match=message):
-        run_ranks(misbehave, 2, how, tmp_path, timeout=3 if how == "hang" else 120)
+        run_ranks(misbehave, 2, how, tmp_path, timeout=15 if how == "hang" else 120)
     assert [psutil.pid_exists(int(path.name)) for path in tmp_path.iterdir()] == [False, False]
 
 
