@@ -10,13 +10,13 @@ ROOT = Path(__file__).parents[1]
 
 # From the bottom up. A package may import its own layer and those below.
 LAYERS = (
-    ("errors", "masks", "textfiles"),
+    ("errors", "masks", "printing", "textfiles"),
     ("backends", "simulators"),
     ("plan",),
     ("optim", "precision", "ops"),
     ("checkpoint", "data"),
     ("engines",),
-    ("models",),
+    ("models", "rehearsal"),
     ("launchers", "testing", "__init__", "__main__"),
 )
 HEIGHT = {package: height for height, packages in enumerate(LAYERS) for package in packages}

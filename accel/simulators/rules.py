@@ -1,23 +1,14 @@
 """How the simulator reports a broken rule: its name, the fix, and the line of the user's code."""
 
 import linecache
-import sys
-import sysconfig
 import warnings
-from collections.abc import Iterator
-from pathlib import Path
-from types import FrameType
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from accel.errors import AccelError
-from accel.simulators.packages import cache_folder
-
-_PLUMBING = (f"{Path(__file__).parent}/", f"{Path(torch.__file__).parent}/", f"{cache_folder()}/", "<frozen")
-_LIBRARIES = (
-    str(Path(__file__).parents[1]) + "/",
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib", "scripts")),
-)
+from accel.simulators.callers import Place, callers
 
 # The name of the one that is loaded.
 simulator = "simulator"
@@ -25,6 +16,8 @@ simulator = "simulator"
 
 class RuleError(AccelError, RuntimeError):
     """The code would fail, or go wrong, on a real card."""
+
+    broken_rule = explanation = ""
 
 
 class DeviceMemoryError(RuleError, torch.OutOfMemoryError):
@@ -43,22 +36,31 @@ class RuleWarning(UserWarning):
     """The card would carry on, but not as the code says."""
 
 
+# A rehearsal puts a function here that notes a broken rule, and says whether to go on past it.
+listener: Callable[[RuleError], bool] | None = None
+# For each file, the warnings that it has had.
+_warned: dict[str, dict[Any, Any]] = {}
+
+
 def broken(rule: str, explanation: str, kind: type[RuleError] = RuleError) -> RuleError:
-    frames = _callers()
-    places = [f"\n  at {_describe(frames[0])}"] if frames else []
-    places += [f"\n  in {_describe(frame)}" for frame in frames[1:]]
-    return kind(f"{simulator} rule '{rule}': {explanation}{''.join(places)}")
+    places = "".join(
+        f"\n  {word} {_describe(place)}" for word, place in zip(("at", "in"), callers(), strict=False)
+    )
+    error = kind(f"{simulator} rule '{rule}': {explanation}{places}")
+    error.broken_rule, error.explanation = rule, explanation
+    return error
+
+
+def refuse(error: RuleError) -> None:
+    """Raise it, unless a rehearsal has noted it. The caller then does what the script meant."""
+    if not (listener and listener(error)):
+        raise error
 
 
 def warn(rule: str, explanation: str) -> None:
-    for frame in _callers()[:1]:
-        warnings.warn_explicit(
-            str(broken(rule, explanation)),
-            RuleWarning,
-            frame.f_code.co_filename,
-            frame.f_lineno,
-            registry=frame.f_globals.setdefault("__warningregistry__", {}),
-        )
+    for place in callers()[:1]:
+        registry = _warned.setdefault(place.file, {})
+        warnings.warn_explicit(str(broken(rule, explanation)), RuleWarning, *place, registry=registry)
 
 
 def not_simulated(feature: str) -> RuleError:
@@ -82,24 +84,5 @@ def host_generator(operator: str) -> RuleError:
     )
 
 
-def stack() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
-
-
-def _callers() -> list[FrameType]:
-    """The user's innermost line, then the line of a library that it led to, if there is one."""
-    frames = [frame for frame in stack() if not frame.f_code.co_filename.startswith(_PLUMBING)]
-    own = next((frame for frame in frames if not _is_library(frame.f_code.co_filename)), None)
-    return frames[:1] if own is None or own is frames[0] else [own, frames[0]]
-
-
-def _is_library(path: str) -> bool:
-    return path.startswith(_LIBRARIES) or "site-packages" in path
-
-
-def _describe(frame: FrameType) -> str:
-    path, line = frame.f_code.co_filename, frame.f_lineno
-    return f"{path}:{line}: {linecache.getline(path, line).strip()}".rstrip(": ")
+def _describe(place: Place) -> str:
+    return f"{place.file}:{place.line}: {linecache.getline(*place).strip()}".rstrip(": ")

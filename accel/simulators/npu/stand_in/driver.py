@@ -8,6 +8,7 @@ from torch import Tensor, UntypedStorage
 from torch._C import DispatchKey
 
 from accel.simulators import batch_norm, recurrent, rules
+from accel.simulators.callers import stack
 from accel.simulators.card import CARD
 from accel.simulators.npu import kernels
 from accel.simulators.npu.stand_in import tensors
@@ -167,7 +168,7 @@ def _to_copy(tensor: Tensor, **options: Any) -> Tensor:
     stays = options.get("device") is None or options["device"].type == "npu"
     if stays and options.get("dtype") is torch.float64 is not tensor.dtype:
         options["dtype"] = torch.float32
-        if not any(frame.f_code.co_filename.endswith(_HARMLESS_WIDENING) for frame in rules.stack()):
+        if not any(frame.f_code.co_filename.endswith(_HARMLESS_WIDENING) for frame in stack()):
             rules.warn("float64", "Ascend cards have no float64, so this cast gives float32.")
     return _convert(tensor, **options)
 

@@ -1,0 +1,1 @@
+"""`accel rehearse`: runs any script on other backends, and reports what will go wrong there."""

@@ -1,0 +1,206 @@
+"""Runs a script in processes of its own, with the user's files protected, for some steps or seconds."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+import accel
+from accel.errors import BackendError
+from accel.rehearsal.findings import Finding
+from accel.rehearsal.journal import Journal
+
+_BOOTSTRAP = "import sys; sys.path[0] = sys.argv[1]; from accel.rehearsal.{} import main; main(*sys.argv[2:])"
+_LAUNCHERS_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+# A rehearsal is no run to track, and has nobody to look at a window.
+_QUIET = {"WANDB_MODE": "disabled", "MPLBACKEND": "agg", "PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"}
+_POLL_SECONDS = 0.05
+# For loading torch and a simulator, which may have to compile its stub.
+_START_SECONDS = 600
+# For the other ranks to say where they are, once one has failed or run out of time.
+_LAST_WORDS_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Job:
+    # A script and its arguments, or "-m", a module and its arguments.
+    program: Sequence[str]
+    backend: str
+    # A subclass of `accel.rehearsal.rank.Watcher` as "module:name", and JSON for it.
+    watcher: str
+    steps: int
+    # Counted from the script's first line.
+    timeout: float
+    options: Mapping[str, Any] = field(default_factory=dict)
+    # With None the script starts as under plain `python`, and otherwise as under torchrun.
+    nproc: int | None = None
+    # Variables to set, or with None to remove.
+    environment: Mapping[str, str | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Run:
+    journals: list[Journal]
+    # "finished", "failed", "steps" or "time" for a limit that was reached, or "stopped" by `should_stop`.
+    ending: str
+    seconds: float
+    # A sentence that says what was protected from writes.
+    protection: str
+    # The end of what the script printed.
+    output: str
+
+    @property
+    def steps(self) -> int:
+        return max((len(journal.all("step")) for journal in self.journals), default=0)
+
+    def findings(self) -> list[Finding]:
+        """Those of the watchers, and the error that ended the script."""
+        found = [finding for journal in self.journals for finding in journal.findings()]
+        failures = [entry for journal in self.journals for entry in journal.all("failure")]
+        if self.ending == "failed":
+            # One rank's end breaks the others' collectives, so the earliest is the cause.
+            first = Finding(**min(failures, key=lambda entry: entry["time"])["finding"])
+            said = self.output.strip().rpartition("\n")[2][-300:]
+            if first.rule == "exit" and said:
+                first = Finding(**asdict(first) | {"message": f"{first.message} Its last output: {said}"})
+            found.append(first)
+        return found
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """Calls `main` in a module of this package, from this copy of accel."""
+    return [sys.executable, "-c", _BOOTSTRAP.format(module), str(Path(accel.__file__).parents[1]), *arguments]
+
+
+def read_job(scratch: Path) -> Job:
+    return Job(**json.loads((scratch / "job.json").read_text("utf-8")))
+
+
+def run_script(job: Job, should_stop: Callable[[list[Journal]], object] = lambda journals: False) -> Run:
+    """No process is left running afterwards. Raises BackendError if the backend does not load."""
+    with _scratch_folder() as scratch:
+        (scratch / "job.json").write_text(json.dumps(asdict(job)), "utf-8")
+        with (scratch / "output").open("wb") as output:
+            supervisor = psutil.Popen(
+                python_command("supervisor", str(scratch)),
+                env=_environment(job),
+                # It ends the ranks when this pipe closes, so they never outlive this process.
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        journals: dict[Path, Journal] = {}
+
+        def read() -> list[Journal]:
+            for path in scratch.glob("*.jsonl"):
+                journals.setdefault(path, Journal(path)).read_on()
+            return sorted(journals.values(), key=lambda journal: (journal.rank, journal.name))
+
+        try:
+            ending, seconds = _await_ending(job, read, lambda: supervisor.poll() is None, should_stop)
+        finally:
+            _end(supervisor)
+        said = _tail(scratch / "output")
+        refusals = [entry["message"] for journal in read() for entry in journal.all("unusable")]
+        if refusals or ending == "unusable":
+            last_line = said.strip().rpartition("\n")[2]
+            raise BackendError(refusals[0] if refusals else f"{job.backend} did not start: {last_line}")
+        return Run(read(), ending, seconds, (scratch / "protection").read_text("utf-8"), said)
+
+
+def _await_ending(
+    job: Job,
+    read: Callable[[], list[Journal]],
+    is_running: Callable[[], bool],
+    should_stop: Callable[[list[Journal]], object],
+) -> tuple[str, float]:
+    launched, started = time.monotonic(), None
+    while True:
+        running, journals, now = is_running(), read(), time.monotonic()
+        if started is None and any(journal.all("start") for journal in journals):
+            started = now
+        if started is None:
+            if not running or now > launched + _START_SECONDS or any(j.all("exit") for j in journals):
+                return "unusable", 0.0
+        elif should_stop(journals):
+            return "stopped", now - started
+        elif ending := _ending(journals, job.nproc or 1):
+            return ending, now - started
+        elif not running:
+            return "unusable", 0.0
+        elif now > started + job.timeout + _LAST_WORDS_SECONDS:
+            return "time", job.timeout
+        time.sleep(_POLL_SECONDS)
+
+
+def _ending(journals: list[Journal], ranks: int) -> str | None:
+    if any(journal.all("failure") for journal in journals):
+        return "failed"
+    endings = set()
+    for rank in range(ranks):
+        own = [journal for journal in journals if journal.rank == rank]
+        training = [journal for journal in own if journal.all("step")]
+        if training and all(journal.all("enough") for journal in training):
+            endings.add("steps")
+        elif any(journal.all("exit") for journal in own):
+            endings.add("finished")
+        else:
+            return None
+    return max(endings)
+
+
+def _environment(job: Job) -> dict[str, str]:
+    variables: dict[str, str | None] = {**os.environ, **_QUIET, **dict.fromkeys(_LAUNCHERS_VARIABLES)}
+    variables |= {"ACCEL_BACKEND": job.backend, "DS_ACCELERATOR": None}
+    if job.nproc:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+        variables |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(job.nproc))
+        variables.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // job.nproc)))
+    for _, name in socket.if_nameindex():
+        if name in ("lo", "lo0"):
+            variables["GLOO_SOCKET_IFNAME"] = name
+    return {name: value for name, value in {**variables, **job.environment}.items() if value is not None}
+
+
+def _end(supervisor: psutil.Popen) -> None:
+    with suppress(psutil.NoSuchProcess):
+        for child in supervisor.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                child.kill()
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(supervisor.pid, signal.SIGKILL)
+    supervisor.communicate()
+
+
+def _tail(path: Path, size: int = 8000) -> str:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - size))
+        return file.read().decode("utf-8", "replace")
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    scratch = Path(tempfile.mkdtemp(prefix="accel-")).resolve()
+    try:
+        yield scratch
+    finally:
+        # An overlay leaves a folder that has no permissions.
+        for folder in scratch.glob("layer-*/work/*"):
+            with suppress(OSError):
+                folder.chmod(0o700)
+        shutil.rmtree(scratch, ignore_errors=True)

@@ -1,0 +1,210 @@
+"""What runs in each rehearsed process: the backend, a watcher, and then the user's script."""
+
+from __future__ import annotations
+
+import errno
+import os
+import runpy
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from functools import partial, wraps
+from importlib import import_module
+from multiprocessing import spawn
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+import accel
+from accel.backends.selection import SIMULATORS
+from accel.errors import BackendError
+from accel.rehearsal.findings import Finding
+from accel.rehearsal.journal import JournalWriter
+from accel.rehearsal.process import read_job
+from accel.rehearsal.scratch_copy import Guard
+from accel.simulators import startup
+from accel.simulators.callers import Place, callers
+from accel.simulators.packages import cache_folder
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+
+    from accel.backends.base import Accelerator
+    from accel.backends.redirect import Redirection
+
+COPY_FOLDER = "copy"
+_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "TORCH_EXTENSIONS_DIR")
+
+
+class Watcher:
+    """Observes a script from inside its process. It is made after the backend has loaded."""
+
+    def __init__(self, journal: JournalWriter, hw: Accelerator, options: Mapping[str, Any]) -> None:
+        self.journal, self.hw, self.options = journal, hw, options
+
+    def start(self, redirection: Redirection) -> None:
+        """CUDA's calls now go to the backend, and the script's first line is next."""
+
+    def before_step(self, optimizer: Optimizer) -> None: ...
+
+    def after_step(self, optimizer: Optimizer) -> None: ...
+
+    def finish(self) -> None:
+        """The script has ended, failed or reached a limit. At the time limit, another thread calls this."""
+
+
+def caches() -> list[Path]:
+    """Downloads and compiled kernels stay, or every run would make them again."""
+    folders = [os.environ.get("XDG_CACHE_HOME") or "~/.cache", *map(os.environ.get, _CACHE_VARIABLES)]
+    found = {Path(folder).expanduser().resolve() for folder in (*folders, cache_folder().parent) if folder}
+    found = {folder for folder in found if not Path.cwd().is_relative_to(folder)}
+    return sorted(folder for folder in found if not found & set(folder.parents))
+
+
+def main(folder: str, script: str, name: str) -> None:
+    rehearsal = _Rehearsal(folder, name)
+    sys.argv = [*rehearsal.job.program]
+    if script == "-m":
+        sys.path[0] = os.getcwd()
+        del sys.argv[0]
+        rehearsal.run(partial(runpy.run_module, sys.argv[0], run_name="__main__", alter_sys=True))
+    else:
+        sys.path[0] = os.path.dirname(os.path.realpath(script))
+        rehearsal.run(partial(runpy.run_path, script, run_name="__main__"))
+
+
+def write_failure(journal: JournalWriter, kind: str, rule: str, message: str, places: list[Place]) -> None:
+    finding = Finding.at(places, journal.backend, kind, rule, message)
+    journal.write("failure", time=time.time(), finding=asdict(finding))
+
+
+class _Rehearsal:
+    def __init__(self, folder: str, name: str) -> None:
+        scratch = Path(folder)
+        self.job = read_job(scratch)
+        self._journal = JournalWriter(scratch / f"{name}.jsonl", self.job.backend)
+        self._steps: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self._most_steps = 0
+        self._finishing = threading.Lock()
+        if (scratch / COPY_FOLDER).exists():
+            Guard([scratch, *caches()]).install()
+        hw = self._load_backend()
+        self._journal.backend = hw.name
+
+        from torch.optim.optimizer import register_optimizer_step_post_hook as after_each_step
+        from torch.optim.optimizer import register_optimizer_step_pre_hook as before_each_step
+
+        module, _, class_name = self.job.watcher.partition(":")
+        self._watcher = getattr(import_module(module), class_name)(self._journal, hw, self.job.options)
+        before_each_step(self._before_step)
+        after_each_step(self._after_step)
+        # Without the redirection's own addition, since a spawned process makes its watcher first.
+        preparation = spawn.get_preparation_data
+        self._watcher.start(accel.redirect_cuda())
+        spawn.get_preparation_data = lambda child: {  # type: ignore[assignment]
+            **preparation(child),
+            "rehearsal": _OnArrival(folder, f"{name}.{child.replace(os.sep, '')}"),
+        }
+        facts = hw.capabilities
+        self._journal.write("start", backend=hw.name, hardware=facts.hardware, simulation=facts.simulation)
+        timer = threading.Timer(self.job.timeout, self._out_of_time)
+        timer.daemon = True
+        timer.start()
+
+    def _load_backend(self) -> Accelerator:
+        try:
+            hw = accel.get_accelerator(self.job.backend)
+        except BackendError as error:
+            self._journal.write("unusable", message=str(error))
+            os._exit(2)
+        startup.stay_quiet_at_exit()
+        if hw.name in SIMULATORS:
+            startup.load_in_child_processes()
+        return hw
+
+    def run(self, script: Callable[[], object]) -> None:
+        try:
+            script()
+        except BaseException as error:
+            if not isinstance(error, SystemExit) or error.code:
+                self.fail(error)
+        self.finish()
+        self._journal.write("finished")
+
+    def fail(self, error: BaseException) -> None:
+        lines = [
+            Place(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)
+        ]
+        if isinstance(error, SyntaxError) and error.filename and error.lineno:
+            lines.append(Place(error.filename, error.lineno))
+        traceback.print_exception(error)
+        self.finish()
+        write_failure(self._journal, *_describe(error), callers(reversed(lines)))
+        threading.Event().wait()
+
+    def finish(self) -> None:
+        if self._finishing.acquire(blocking=False):
+            self._watcher.finish()
+            self._journal.write_counts()
+
+    def _before_step(self, optimizer: Optimizer, *call: object) -> None:
+        # Only when one more begins, so that a short script runs to its end.
+        if self._steps.get(optimizer, 0) >= self.job.steps:
+            self.finish()
+            self._journal.write("enough")
+            # It waits to be ended, since leaving would break another rank's last collective.
+            threading.Event().wait()
+        self._watcher.before_step(optimizer)
+
+    def _after_step(self, optimizer: Optimizer, *call: object) -> None:
+        self._watcher.after_step(optimizer)
+        self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
+        if self._steps[optimizer] > self._most_steps:
+            self._most_steps += 1
+            self._journal.write("step")
+
+    def _out_of_time(self) -> None:
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        lines = (Place(each.f_code.co_filename, line) for each, line in traceback.walk_stack(frame))
+        self._journal.write("out of time", places=callers(lines))
+        self.finish()
+
+
+def _describe(error: BaseException) -> tuple[str, str, str]:
+    """The kind, the rule and the message of an error that ended the script."""
+    if isinstance(error, SystemExit):
+        return "breaks", "exit", f"The script exited with {error.code!r}."
+    if rule := getattr(error, "broken_rule", None):
+        return "not-simulated" if rule == "not-simulated" else "breaks", rule, error.explanation  # type: ignore[attr-defined]
+    said = f"{type(error).__name__}: {str(error).partition('[ERROR]')[0].strip()[:600]}".removesuffix(": ")
+    if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EOVERFLOW, errno.EXDEV):
+        return "not-simulated", "protected", f"The protection of your files stopped the script. {said}"
+    if isinstance(error, (KeyError, ValueError)) and "RANK" in str(error) and "RANK" not in os.environ:
+        said += ". The script expects a launcher: give --nproc."
+    return "breaks", "out-of-memory" if "OutOfMemory" in type(error).__name__ else "error", said
+
+
+class _OnArrival:
+    """Unpickled by a process that the script spawns, before it imports the script."""
+
+    def __init__(self, folder: str, name: str) -> None:
+        self._arguments = folder, name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _watch_spawned_process, self._arguments
+
+
+def _watch_spawned_process(folder: str, name: str) -> None:
+    rehearsal = _Rehearsal(folder, name)
+    # torch's wrapper turns a rank's error into text, so the function inside it is run here.
+    spawning: Any = import_module("torch.multiprocessing.spawn")
+    wrap = spawning._wrap
+
+    @wraps(wrap)
+    def watched(function: Callable[..., object], *args: Any) -> None:
+        wrap(lambda *given: rehearsal.run(partial(function, *given)), *args)
+
+    spawning._wrap = watched
