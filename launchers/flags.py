@@ -69,6 +69,7 @@ def build_parser() -> Parser:
     for name, summary, add_flags in (
         ("doctor", "show the backends found, why the others were not, and a self-test", _doctor),
         ("setup", "fetch and build what a simulator needs, in accel's cache", _setup),
+        ("rehearse", "report what a script will do on cards that are not here", _rehearse),
         ("plan", "show the choices, their reasons, and whether the model fits", _plan),
         ("train", "train, evaluate and checkpoint a model", _train),
         ("generate", "sample text from a run or a Hugging Face model", _generate),
@@ -137,6 +138,29 @@ def _launch(parser: Parser) -> None:
     _add_backend(parser)
     _add_machines(parser)
     add("--attached", action="store_true", help=argparse.SUPPRESS)
+    _add_program(parser)
+
+
+def _rehearse(parser: Parser) -> None:
+    add = parser.add_argument
+    add(
+        "--on",
+        metavar="NAMES",
+        help="backends, such as sim-cuda,sim-npu (default: each simulator that is set up)",
+    )
+    add("--nproc", type=int, metavar="N", help="start N ranks, as torchrun would")
+    add("--steps", type=int, metavar="N", help="optimizer steps to run (default 5, or 2 with --for)")
+    add("--timeout", type=float, metavar="SECONDS", help="limit of each run (default 90, or 600 with --for)")
+    add("--json", metavar="FILE", help="also write the report as JSON; with -, print that instead")
+    add("--markdown", metavar="FILE", help="the same for Markdown")
+    add("--record", metavar="FILE", help="run on this machine's backend, and store summaries of the values")
+    add("--against", metavar="FILE", help="compare with such a recording, and not with the CPU")
+    add("--for", dest="hardware", help="run one rank of a job on, say, 64xH100, with shapes only")
+    _add_program(parser)
+
+
+def _add_program(parser: Parser) -> None:
+    add = parser.add_argument
     add("-m", dest="module", action="store_true", help="the program is a module's name, as in python -m")
     add("program", nargs=argparse.REMAINDER, metavar="SCRIPT ...", help="the script and its arguments")
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections import Counter
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -18,6 +19,7 @@ class JournalWriter:
         self.backend = backend
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         self._owner = os.getpid()
+        self.last_written = time.monotonic()
         self._counts: Counter[Finding] = Counter()
         self._first: dict[Finding, Finding] = {}
 
@@ -29,9 +31,10 @@ class JournalWriter:
     def write(self, entry_type: str, /, **fields: Any) -> None:
         if not self.is_forked:
             os.write(self._file, json.dumps({"type": entry_type, **fields}).encode() + b"\n")
+            self.last_written = time.monotonic()
 
     def report(self, kind: str, rule: str, message: str, places: list[Place] | None = None) -> None:
-        """A finding at `places`, as `callers` gives them, or else at the running line. Repeats are counted."""
+        """A finding at `places`, as `callers` gives them, or else at the running line. Repeats add up."""
         finding = Finding.at(callers() if places is None else places, self.backend, kind, rule, message)
         finding = self._first.setdefault(replace(finding, message=""), finding)
         self._counts[finding] += 1

@@ -169,7 +169,8 @@ class _Rehearsal:
     def _out_of_time(self) -> None:
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
         lines = (Place(each.f_code.co_filename, line) for each, line in traceback.walk_stack(frame))
-        self._journal.write("out of time", places=callers(lines))
+        idle = time.monotonic() - self._journal.last_written > self.job.timeout / 4
+        self._journal.write("out of time", places=callers(lines), idle=idle)
         self.finish()
 
 

@@ -1,4 +1,4 @@
-"""Protects the user's files where there is no overlay: a copy of the working folder, and a guard on writes."""
+"""Protects the user's files where there is no overlay: a copy of the working folder, and a write guard."""
 
 import errno
 import os
@@ -14,9 +14,9 @@ from typing import Any
 from accel.simulators.imports import AfterImport
 
 DESCRIPTION = (
-    "The script ran in a scratch copy of the working folder, since {cause}. Outside it and caches ({caches}), "
-    "writes by Python's files, torch.save and safetensors were refused. Other compiled libraries, other "
-    "programs and the network were not held back."
+    "The script ran in a scratch copy of the working folder, since {cause}. Outside it and caches "
+    "({caches}), writes by Python's files, torch.save and safetensors were refused. Other compiled "
+    "libraries, other programs and the network were not held back."
 )
 
 # Past this many, folders are linked whole and cannot be written in.

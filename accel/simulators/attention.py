@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from accel.simulators.operators import Driver
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -48,10 +50,8 @@ class Attention:
     def _kept(self, weights: Tensor) -> Tensor | float:
         if not self.dropout:
             return 1.0
-        draws = torch.rand(
-            weights.shape, generator=torch.Generator("cpu").manual_seed(self.seed), device="cpu"
-        )
-        return (draws >= self.dropout) / (1 - self.dropout) if self.dropout < 1 else 0.0
+        kept = dropout_mask(weights.shape, self.dropout, self.seed)
+        return kept / (1 - self.dropout) if self.dropout < 1 else 0.0
 
     def _per_query_head(self, shared: Tensor) -> Tensor:
         group = self.q.shape[1] // shared.shape[1]
@@ -60,6 +60,17 @@ class Attention:
     @staticmethod
     def _per_key_head(gradient: Tensor, like: Tensor) -> Tensor:
         return gradient.unflatten(1, (like.shape[1], -1)).sum(2).to(like.dtype)
+
+
+def dropout_seed(driver: Driver) -> int:
+    """A rehearsal replaces this, to draw the same on every backend."""
+    return driver.next_seed(None, "attention")
+
+
+def dropout_mask(shape: torch.Size, dropout: float, seed: int) -> Tensor:
+    """True where a value is kept."""
+    generator = torch.Generator("cpu").manual_seed(seed)
+    return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") >= dropout
 
 
 def distance_ahead(q_len: int, k_len: int, bottom_right: bool) -> Tensor:

@@ -38,12 +38,12 @@ class Card:
             return
         ranks = ranks_from(os.environ)
         if ranks.local_world_size > 1 and index != ranks.local_rank:
-            raise rules.broken(
-                "other-device",
+            explanation = (
                 f"Local rank {ranks.local_rank} used {self.device_type}:{index}, which is another rank's. On "
                 "real cards they would share its memory, and collectives would fail. Select the device of "
-                "LOCAL_RANK before using any: hw.set_device(int(os.environ['LOCAL_RANK'])).",
+                "LOCAL_RANK before using any: hw.set_device(int(os.environ['LOCAL_RANK']))."
             )
+            rules.refuse(rules.broken("other-device", explanation))
         self._own_index = index
 
     def check_dtype(self, dtype: torch.dtype) -> None:
@@ -86,12 +86,12 @@ def refuse_numpy() -> None:
     @wraps(convert)
     def numpy(tensor: torch.Tensor, *, force: bool = False) -> Any:
         if not force and tensor.device.type == CARD.device_type:
-            raise rules.broken(
-                "numpy",
+            explanation = (
                 f"can't convert {tensor.device} device type tensor to numpy. Copy it to the host first: "
-                ".cpu().numpy().",
-                rules.NumpyError,
+                ".cpu().numpy()."
             )
+            rules.refuse(rules.broken("numpy", explanation, rules.NumpyError))
+            tensor = tensor.cpu()
         return convert(tensor, force=force)
 
     torch.Tensor.numpy = numpy  # type: ignore[method-assign, assignment]

@@ -176,6 +176,24 @@ class VendorDriver(Driver):
             if self._stub.launches() != launches:
                 raise rules.not_simulated(f"{qualified} on a sparse, nested or quantized tensor")
 
+    def watch_fallbacks(self, listener: Callable[[str], None]) -> None:
+        """Call `listener` with the name of each operator that the vendor has no kernel for, as it runs."""
+
+        def watched(name: str, fallback: Any, *args: Any, **kwargs: Any) -> Any:
+            listener(name)
+            return fallback.call_boxed(*args, **kwargs)
+
+        portable = [
+            f"Composite{kind}"
+            for kind in ("ImplicitAutograd", "ExplicitAutograd", "ExplicitAutogradNonFunctional")
+        ]
+        for qualified in registered("CPU") - registered(self._key, *portable):
+            if qualified.startswith("aten::"):
+                fallback = torch.library.get_kernel(qualified, self._key)
+                self.replace(
+                    qualified, partial(watched, f"aten.{base_name(qualified)}", fallback), with_keyset=True
+                )
+
     def replace(self, qualified: str, function: Callable[..., Any], *keys: str, **options: Any) -> None:
         """Under these dispatch keys, or else the device's own."""
         namespace, _, name = qualified.partition("::")

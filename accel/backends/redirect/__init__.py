@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from multiprocessing import spawn
 from typing import Any
 
@@ -42,6 +43,9 @@ class Redirection:
         """Each kind of call that was redirected, and how many times, in order of first use."""
         return dict(self._patches.uses)
 
+    def _listen(self, listener: Callable[[str], None]) -> None:
+        self._patches.uses.listener = listener
+
     def undo(self) -> None:
         """Tensors stay where they were put."""
         if self in _active:
@@ -74,9 +78,13 @@ class _RedirectOnArrival:
         return redirect_cuda, (self.backend,)
 
 
+def is_cuda(hw: Accelerator) -> bool:
+    return hw.device_type == "cuda"
+
+
 def _apply(hw: Accelerator) -> Patches:
     patches = Patches()
-    if hw.device_type == "cuda":
+    if is_cuda(hw):
         return patches
     target = Target(hw)
     preparation = spawn.get_preparation_data

@@ -24,9 +24,20 @@ def called_by_script(frame: FrameType) -> bool:
     return is_script(frame.f_globals.get("__name__"))
 
 
+class Uses(Counter[str]):
+    """How often each kind of call was redirected."""
+
+    listener: Callable[[str], None] | None = None
+
+    def __setitem__(self, what: str, count: int) -> None:
+        super().__setitem__(what, count)
+        if self.listener:
+            self.listener(what)
+
+
 class Patches:
     def __init__(self) -> None:
-        self.uses: Counter[str] = Counter()
+        self.uses = Uses()
         self._undo = ExitStack()
         self._swaps: list[tuple[object, object]] = []
 

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -13,7 +14,7 @@ from accel.simulators.profiles import Profile, chosen_profile
 from accel.simulators.stub import Stub
 
 # Memory is what the driver reports, which is a little under the size in the name.
-_PROFILES = {
+PROFILES = {
     "v100": Profile("v100", "Tesla V100-SXM2-32GB", 32494 * 2**20, generation=70),
     "a100": Profile("a100", "NVIDIA A100-SXM4-80GB", 81153 * 2**20, generation=80),
     "h100": Profile("h100", "NVIDIA H100 80GB HBM3", 81079 * 2**20, generation=90),
@@ -24,7 +25,7 @@ _TORCH = Package("torch", "2.14.1", TORCH_MODULES, "5.5 GB", with_dependencies=T
 
 
 def profile() -> Profile:
-    return chosen_profile(_PROFILES, "a100")
+    return chosen_profile(PROFILES, "a100")
 
 
 def set_up() -> None:
@@ -32,6 +33,14 @@ def set_up() -> None:
         raise BackendError(f"sim-cuda cannot run here: {problem}.")
     if not _suits(torch_build()):
         _TORCH.fetch()
+
+
+def is_set_up() -> bool:
+    return not why_no_stub() and (_suits(torch_build()) or _TORCH.is_fetched())
+
+
+def watch_host_fallbacks(listener: Callable[[str], None]) -> None:
+    """CUDA has none: an operator without a kernel fails."""
 
 
 def fetched_torch() -> Package | None:

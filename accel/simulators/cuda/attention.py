@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel.simulators import rules
+from accel.simulators import attention, rules
 from accel.simulators.attention import Attention, distance_ahead, hide
 from accel.simulators.operators import Driver
 
@@ -45,7 +45,7 @@ def _by_position(*tensors: Tensor) -> list[Tensor]:
 
 
 def _seed(driver: Driver, options: dict[str, Any]) -> int:
-    return driver.next_seed(None, "attention") if options["dropout_p"] else 0
+    return attention.dropout_seed(driver) if options["dropout_p"] else 0
 
 
 def _number(value: int = 0) -> Tensor:

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -15,7 +16,7 @@ from accel.simulators.profiles import Profile, chosen_profile
 from accel.simulators.stub import Stub
 
 STAND_IN_VARIABLE = "ACCEL_SIM_STAND_IN"
-_PROFILES = {
+PROFILES = {
     "910a": Profile("910a", "Ascend910A", 32 * 2**30, 1, has_float64=False, has_bf16=False, saturates=True),
     "910b2": Profile("910b2", "Ascend910B2", 64 * 2**30, 2, has_float64=False),
 }
@@ -26,7 +27,7 @@ _CANN_LIBRARIES = ("hccl", "acl_op_compiler", "ge_runner", "graph", "acl_tdt_cha
 
 
 def profile() -> Profile:
-    return chosen_profile(_PROFILES, "910b2")
+    return chosen_profile(PROFILES, "910b2")
 
 
 def set_up() -> None:
@@ -37,6 +38,16 @@ def set_up() -> None:
     _TORCH_NPU.fetch(_add_toolkit)
     if torch_build().version != _TORCH.version:
         _TORCH.fetch()
+
+
+def is_set_up() -> bool:
+    """The stand-in counts, where this release of torch can hold it."""
+    return not why_stand_in() or torch_build().release >= (2, 11)
+
+
+def watch_host_fallbacks(listener: Callable[[str], None]) -> None:
+    """Tell `listener` of each operator that the real torch_npu runs on the host."""
+    installer().install().watch_fallbacks(listener)
 
 
 def fetched_torch() -> Package | None:

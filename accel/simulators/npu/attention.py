@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel.simulators import attention
 from accel.simulators.attention import Attention, distance_ahead, hide
 from accel.simulators.npu.kernels import check_inputs
 from accel.simulators.operators import Driver
-from accel.simulators.rules import broken, not_simulated
+from accel.simulators.rules import broken, not_simulated, refuse
 
 _CAUSAL_MASK_SIZE = 2048
 _BANDED, _TOP_LEFT, _BOTTOM_RIGHT = 0, 2, 3
@@ -51,7 +52,7 @@ def in_layout(by_head: Tensor, layout: str) -> Tensor:
 
 def _forward(driver: Driver, as_tensors: bool, **arguments: Any) -> tuple[Any, ...]:
     call = describe(**arguments)
-    seed = driver.next_seed(None, "npu_fusion_attention") if call.dropout else 0
+    seed = attention.dropout_seed(driver) if call.dropout else 0
     out, log_sum = replace(call, seed=seed).forward()
     # The card keeps each row's largest score and its sum. Any pair with the same log-sum serves.
     largest = log_sum[..., None].repeat(1, 1, 1, _LANES)
@@ -106,21 +107,23 @@ def _by_head(query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str)
 
 def _checked_mask(mask: Tensor, q: Tensor, k: Tensor, sparse_mode: int) -> Tensor:
     if mask.dtype not in (torch.bool, torch.uint8):
-        raise broken(
-            "attention-mask",
+        explanation = (
             f"atten_mask must be bool or uint8, True where hidden, not {mask.dtype}. "
-            "hw.attention and hw.attention_mask give each backend its own format.",
+            "hw.attention and hw.attention_mask give each backend its own format."
         )
+        refuse(broken("attention-mask", explanation))
     rows, heads, square = q.shape[0], q.shape[1], [q.shape[2], k.shape[2]]
     shapes = [square, [1, 1, *square], [rows, 1, *square], [rows, heads, *square]]
     if sparse_mode in (_TOP_LEFT, _BOTTOM_RIGHT):
         shapes = [[_CAUSAL_MASK_SIZE] * 2]
     if list(mask.shape) not in shapes:
-        raise broken(
-            "attention-mask",
+        explanation = (
             f"with sparse_mode {sparse_mode}, atten_mask must have shape {' or '.join(map(str, shapes))}, "
-            f"not {list(mask.shape)}. The kernel does not broadcast over queries or keys.",
+            f"not {list(mask.shape)}. The kernel does not broadcast over queries or keys."
         )
+        refuse(broken("attention-mask", explanation))
+        if sparse_mode in (_TOP_LEFT, _BOTTOM_RIGHT):
+            return torch.ones(shapes[0], dtype=torch.bool, device="cpu").triu(1)
     return mask
 
 

@@ -42,6 +42,6 @@ def watch_fused_optimizers() -> None:
                     parameter.grad is None
                     or not 0 <= parameter.grad.data_ptr() - flat.data_ptr() < flat.nbytes
                 ):
-                    raise replaced_gradient()
+                    return rules.refuse(replaced_gradient())
 
     register_optimizer_step_pre_hook(check)

@@ -1,0 +1,1 @@
+"""What `accel rehearse` does inside the script's process. `watcher.py` puts the parts together."""

@@ -1,0 +1,54 @@
+"""Writes down each collective before it starts, so that the parent can tell which ranks disagree."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from accel.rehearsal.journal import JournalWriter
+from accel.rehearsal.watching.frames import tensors_in
+from accel.simulators.callers import callers
+
+# The first of these in an operator's name, without underscores, says what it is.
+_KINDS = {
+    "allreduce": "all_reduce",
+    "allgather": "all_gather",
+    "reducescatter": "reduce_scatter",
+    "alltoall": "all_to_all",
+    **{name: name for name in ("broadcast", "barrier", "reduce", "gather", "scatter")},
+}
+# In the others, ranks may rightly give tensors of different sizes.
+_SAME_SIZE = ("all_reduce", "broadcast", "reduce")
+
+
+def note_collective(journal: JournalWriter, operator: Any, args: Any, kwargs: Any) -> None:
+    name = operator.__name__.replace("_", "")
+    kind = next((kind for word, kind in _KINDS.items() if word in name), None)
+    given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
+    if kind is None or (group := _group_of(given)) is None or group.size() < 2:
+        return
+    tensors = tensors_in(given)
+    if kind in _SAME_SIZE and tensors:
+        dtype = str(tensors[0].dtype).removeprefix("torch.")
+        kind += f" of {sum(tensor.numel() for tensor in tensors):,} {dtype}"
+    if "root_rank" in given:
+        kind += f" with root {given['root_rank']}"
+    members = dist.get_process_group_ranks(group)
+    journal.write(
+        "collective",
+        group=group.group_name,
+        members=members,
+        rank=dist.get_rank(),
+        what=kind,
+        places=callers(),
+    )
+
+
+def _group_of(given: dict[str, Any]) -> Any:
+    if "process_group" in given:
+        group = dist.ProcessGroup.unbox(given["process_group"])
+    else:
+        group = given.get("group_name")
+        group = torch._C._distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+    # A library may keep a group that torch.distributed does not know.
+    return group if group in dist.distributed_c10d._world.pg_group_ranks else None

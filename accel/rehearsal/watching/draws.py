@@ -1,0 +1,123 @@
+"""Makes every backend draw the same random numbers: all come from the host's generator, in one layout."""
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_map_only
+
+from accel.backends.base import Accelerator
+from accel.data.randomness import seed_host
+from accel.rehearsal.watching.frames import tensors_in
+from accel.simulators import attention
+
+_HALVES = (torch.float16, torch.bfloat16)
+# Their draws happen inside a kernel.
+_FUSED = ("attention", "rnn", "lstm", "gru", "cudnn", "sdp", "rrelu")
+# Where a device's generator is left, so that seeding it again can be noticed.
+_SEEN = 4
+
+
+@cache
+def is_draw(operator: Any) -> bool:
+    is_fused = any(word in operator.__name__ for word in _FUSED)
+    return (
+        operator.namespace == "aten" and torch.Tag.nondeterministic_seeded in operator.tags and not is_fused
+    )
+
+
+class Draws:
+    def __init__(self, hw: Accelerator, note_error: Callable[[RuntimeError], bool]) -> None:
+        self._note_error = note_error
+        self._twins: dict[int, torch.Generator] = {}
+        # For a script that sets no seed.
+        seed_host(0)
+        attention.dropout_seed = lambda driver: _new_seed(None)
+        if hw.device_type == "cpu":
+            # Seeding a card leaves the host's generator alone, so it must here too.
+            vars(hw).update(seed_device=lambda seed: None, set_rng_state=lambda state: None)
+        elif not hw.capabilities.simulated:
+            _drop_attention_in_the_open()
+
+    def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        tensors = tensors_in((args, kwargs))
+        device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
+        if device.type == "meta" or "out" in kwargs:
+            return operator(*args, **kwargs)
+        if kwargs.get("generator") is not None:
+            kwargs = {
+                **kwargs,
+                "generator": self._on_host(kwargs["generator"], device, operator, args, kwargs),
+            }
+        if operator is torch.ops.aten.native_dropout.default and args[2] is not False and args[1] < 1:
+            kept = _kept(args[0], args[1], None).to(device)
+            return args[0] * kept / (1 - args[1]), kept
+        if operator is torch.ops.aten.bernoulli_.float:
+            chance = args[1] if args[1:] else 0.5
+            return args[0].copy_(_kept(args[0], 1 - chance, kwargs.get("generator")))
+        return _draw_on_host(operator, args, kwargs, device, tensors)
+
+    def _on_host(self, generator: Any, device: torch.device, operator: Any, args: Any, kwargs: Any) -> Any:
+        if generator.device.type != "cpu":
+            if generator.get_offset() == 0 or generator._cdata not in self._twins:
+                self._twins[generator._cdata] = torch.Generator("cpu").manual_seed(generator.initial_seed())
+                generator.set_offset(_SEEN)
+            return self._twins[generator._cdata]
+        if device.type != "cpu":
+            state = generator.get_state()
+            try:
+                operator(*args, **kwargs)
+            except RuntimeError as error:
+                if not self._note_error(error):
+                    raise
+            generator.set_state(state)
+        return generator
+
+
+def _new_seed(generator: torch.Generator | None) -> int:
+    return int(torch.randint(2**62, (), generator=generator, device="cpu"))
+
+
+def _kept(like: Tensor, dropout: float, generator: torch.Generator | None) -> Tensor:
+    return attention.dropout_mask(like.shape, dropout, _new_seed(generator))
+
+
+def _draw_on_host(operator: Any, args: Any, kwargs: Any, device: torch.device, tensors: list[Tensor]) -> Any:
+    """In fp32 and in order, since autocast and kernels give the backends different dtypes and strides."""
+
+    def plain(tensor: Tensor) -> Tensor:
+        host = tensor.to("cpu").contiguous()
+        return host.float() if host.dtype in _HALVES else host
+
+    dtype = kwargs.get("dtype") or (tensors[0].dtype if tensors else torch.get_default_dtype())
+    host_args, host_kwargs = tree_map_only(Tensor, plain, (args, dict(kwargs)))
+    if "device" in kwargs:
+        host_kwargs["device"] = torch.device("cpu")
+    if dtype in _HALVES and kwargs.get("dtype"):
+        host_kwargs["dtype"] = torch.float32
+    result = operator(*host_args, **host_kwargs)
+    if operator._schema.is_mutable:
+        return args[0] if result is args[0] else args[0].copy_(result)
+
+    def back(tensor: Tensor) -> Tensor:
+        return (tensor.to(dtype) if dtype in _HALVES and tensor.is_floating_point() else tensor).to(device)
+
+    return tree_map_only(Tensor, back, result)
+
+
+def _drop_attention_in_the_open() -> None:
+    """A card's fused attention draws inside its kernel, so with dropout it takes the plain formula."""
+    attend = F.scaled_dot_product_attention
+
+    @wraps(attend)
+    def aligned(*args: Any, **kwargs: Any) -> Tensor:
+        if not (args[4] if args[4:] else kwargs.get("dropout_p")):
+            return attend(*args, **kwargs)
+        with sdpa_kernel(SDPBackend.MATH):
+            return attend(*args, **kwargs)
+
+    F.scaled_dot_product_attention = aligned

@@ -1,0 +1,81 @@
+"""Who made a call, and whether they were ready for it to fail."""
+
+import ast
+import linecache
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel.simulators.callers import stack
+
+# Between a call such as F.relu(x) and the watcher lie only these modules.
+_PASSING_ON = (
+    *("accel.rehearsal.", "accel.simulators.", "accel.backends.redirect.", "torch_npu.utils."),
+    *("torch.overrides.", "torch.functional.", "torch.nn.functional.", "torch._tensor.", "torch._ops."),
+    *("torch._jit_internal.", "torch._compile.", "torch._dynamo.", "torch.utils._device."),
+)
+# A longer `try` is a script's last resort, and no test of what the device can do.
+_LONGEST_PROBE = 3
+
+
+def direct_caller(*also_passing_on: str) -> FrameType:
+    """The frame that called the torch function that is running now."""
+    for frame in stack():
+        if not f"{frame.f_globals.get('__name__')}.".startswith(_PASSING_ON + also_passing_on):
+            break
+    return frame
+
+
+def expects(frame: FrameType, error: type[BaseException]) -> bool:
+    """Whether the frame's line stands in a `try` that is there to catch this error."""
+    for block in _try_blocks(frame.f_code.co_filename):
+        if not block.body[0].lineno <= frame.f_lineno <= (block.body[-1].end_lineno or 0):
+            continue
+        is_probe = len(block.body) <= _LONGEST_PROBE and not any(
+            isinstance(node, (ast.For, ast.While)) for node in block.body
+        )
+        for handler in block.handlers:
+            caught = {"Exception"} if handler.type is None else _names_in(handler.type)
+            matching = caught & {kind.__name__ for kind in error.__mro__}
+            if matching and (is_probe or issubclass(error, ImportError)):
+                return not isinstance(handler.body[-1], ast.Raise)
+    return False
+
+
+@cache
+def _try_blocks(path: str) -> list[ast.Try]:
+    try:
+        tree = ast.parse("".join(linecache.getlines(path)))
+    except (SyntaxError, ValueError):
+        return []
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Try)]
+
+
+def _names_in(expression: ast.expr) -> set[str]:
+    return {ast.unparse(each).rpartition(".")[2] for each in getattr(expression, "elts", [expression])}
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For the watcher's own arithmetic."""
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableAutocast(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, (list, tuple, dict)):
+        items = value.values() if isinstance(value, dict) else value
+        return [tensor for item in items for tensor in tensors_in(item)]
+    return []
