@@ -16,7 +16,6 @@ from importlib import import_module
 from multiprocessing import spawn
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
 
 import accel
 from accel.backends.selection import SIMULATORS
@@ -52,6 +51,9 @@ class Watcher:
 
     def after_step(self, optimizer: Optimizer) -> None: ...
 
+    def after_step_by_hand(self) -> None:
+        """A backward pass has ended in a script that has no optimizer."""
+
     def finish(self) -> None:
         """The script has ended, failed or reached a limit. At the time limit, another thread calls this."""
 
@@ -86,24 +88,21 @@ class _Rehearsal:
         scratch = Path(folder)
         self.job = read_job(scratch)
         self._journal = JournalWriter(scratch / f"{name}.jsonl", self.job.backend)
-        self._steps: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
-        self._most_steps = 0
         self._finishing = threading.Lock()
         if (scratch / COPY_FOLDER).exists():
             Guard([scratch, *caches()]).install()
         hw = self._load_backend()
         self._journal.backend = hw.name
 
-        from torch.optim.optimizer import register_optimizer_step_post_hook as after_each_step
-        from torch.optim.optimizer import register_optimizer_step_pre_hook as before_each_step
-
         module, _, class_name = self.job.watcher.partition(":")
         self._watcher = getattr(import_module(module), class_name)(self._journal, hw, self.job.options)
-        before_each_step(self._before_step)
-        after_each_step(self._after_step)
         # Without the redirection's own addition, since a spawned process makes its watcher first.
         preparation = spawn.get_preparation_data
         self._watcher.start(accel.redirect_cuda())
+        # Imported here because it loads torch, which must follow the simulator.
+        from accel.rehearsal.steps import StepLimit
+
+        StepLimit(self.job.steps, self._watcher, self._stop).install()
         spawn.get_preparation_data = lambda child: {  # type: ignore[assignment]
             **preparation(child),
             "rehearsal": _OnArrival(folder, f"{name}.{child.replace(os.sep, '')}"),
@@ -150,21 +149,11 @@ class _Rehearsal:
             self._watcher.finish()
             self._journal.write_counts()
 
-    def _before_step(self, optimizer: Optimizer, *call: object) -> None:
-        # Only when one more begins, so that a short script runs to its end.
-        if self._steps.get(optimizer, 0) >= self.job.steps:
-            self.finish()
-            self._journal.write("enough")
-            # It waits to be ended, since leaving would break another rank's last collective.
-            threading.Event().wait()
-        self._watcher.before_step(optimizer)
-
-    def _after_step(self, optimizer: Optimizer, *call: object) -> None:
-        self._watcher.after_step(optimizer)
-        self._steps[optimizer] = self._steps.get(optimizer, 0) + 1
-        if self._steps[optimizer] > self._most_steps:
-            self._most_steps += 1
-            self._journal.write("step")
+    def _stop(self) -> None:
+        self.finish()
+        self._journal.write("enough")
+        # It waits to be ended, since leaving would break another rank's last collective.
+        threading.Event().wait()
 
     def _out_of_time(self) -> None:
         frame = sys._current_frames().get(threading.main_thread().ident or 0)

@@ -184,7 +184,7 @@ def _check_redirections(run: _Rehearsed, reference: _Rehearsed) -> None:
 def _note_limits(run: _Rehearsed, request: Request) -> None:
     if run.ending == "time":
         places = next((entry["places"] for entry in run.entries("out of time")), [])
-        done = f"{run.run.steps} of {request.steps} optimizer steps" if run.run.steps else "no optimizer step"
+        done = f"{run.run.steps} of {request.steps} steps" if run.run.steps else "no training step"
         message = (
             f"The script was stopped here after {request.timeout:g} s and {done}. --timeout gives it longer."
         )

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+import accel
 from accel.backends import get_accelerator, selection
 from accel.backends.capabilities import Capabilities
 from accel.errors import AccelError, suggest
@@ -24,6 +25,7 @@ _USED = "accel_device_used"
 _OUTCOMES = ("passed", "failed", "skipped", "xfailed")
 _BACKENDS = pytest.StashKey[list[str]]()
 _LEFT_OUT = pytest.StashKey[list[str]]()
+_REDIRECTION = pytest.StashKey[Any]()
 _DTYPES = ("fp64", "fp32", "bf16", "fp16")
 _FLAGS = tuple(field.name for field in dataclasses.fields(Capabilities) if field.type is bool)
 
@@ -31,6 +33,11 @@ _FLAGS = tuple(field.name for field in dataclasses.fields(Capabilities) if field
 def pytest_addoption(parser: pytest.Parser) -> None:
     meaning = "backends for the accelerator fixture, such as cpu,sim-npu; auto is the one accel would pick"
     parser.getgroup("accel").addoption("--accel-backends", metavar="NAMES", help=f"{meaning} ({_VARIABLE})")
+    parser.getgroup("accel").addoption(
+        "--accel-redirect-cuda",
+        action="store_true",
+        help="send the tests' CUDA calls to the one backend named",
+    )
     parser.addini("accel_backends", meaning, default="auto")
 
 
@@ -46,6 +53,24 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
         if alone:
             os.environ["ACCEL_BACKEND"] = simulators[0]
         startup.load_with_torch(simulators[0], whole_process=alone)
+    if getattr(early_config.known_args_namespace, "accel_redirect_cuda", False):
+        _redirect_cuda(early_config, names if named is not None or len(names) == 1 else ["auto"])
+
+
+def _redirect_cuda(config: pytest.Config, backends: list[str]) -> None:
+    """Before conftest files and test modules, whose skip marks ask for CUDA as they are imported."""
+    if len(backends) != 1:
+        raise pytest.UsageError(
+            "--accel-redirect-cuda sends CUDA to one backend. Name one in --accel-backends."
+        )
+    if backends != ["auto"]:
+        os.environ["ACCEL_BACKEND"] = backends[0]
+    try:
+        get_accelerator()  # A simulator loads before torch, which the redirection imports.
+        config.stash[_REDIRECTION] = accel.redirect_cuda()
+    except AccelError as error:
+        raise pytest.UsageError(str(error)) from None
+    config.add_cleanup(config.stash[_REDIRECTION].undo)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -131,6 +156,11 @@ class _ResultTable:
             self.outcomes[str(backend)][report.nodeid] = "xfailed" if expected else report.outcome
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if redirection := terminalreporter.config.stash.get(_REDIRECTION, None):
+            terminalreporter.section("accel redirected CUDA")
+            # Under pytest-xdist the calls are the workers', and this process has seen none.
+            has_workers = terminalreporter.config.pluginmanager.has_plugin("dsession")
+            terminalreporter.line(f"to {redirection.accelerator.name}" if has_workers else str(redirection))
         if not self.outcomes:
             return
         width = max(map(len, ["backend", *self.outcomes]))

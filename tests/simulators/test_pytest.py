@@ -23,15 +23,25 @@ def test_trains(accelerator):
     layer(torch.ones(2, device=accelerator.device)).sum().backward()
     assert layer.bias.grad.tolist() == [1, 1]
 """
+WRITTEN_FOR_CUDA = """
+import os, pytest, torch
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu():
+    layer = torch.nn.Linear(2, 2).cuda()
+    assert "sim-" + layer(torch.ones(2, device="cuda")).device.type == os.environ["ACCEL_BACKEND"]
+"""
 
 
 @pytest.fixture
 def run(tmp_path):
-    def run(source, backends):
+    def run(source, backends, *flags):
         (tmp_path / "test_user.py").write_text(source)
         command = [sys.executable, "-m", "pytest", "-p", "accel.testing.plugin", "--accel-backends", backends]
         environment = {key: value for key, value in os.environ.items() if key != "ACCEL_BACKEND"}
-        done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+        done = subprocess.run(
+            [*command, *flags], cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
@@ -51,3 +61,8 @@ def test_the_vendors_software_shares_a_run_with_cpu(real, run):
 
 def test_a_run_that_never_uses_the_device_is_told(hw, run):
     assert f"No operator ran on the device of {hw.name}" in run("def test_idle(accelerator): pass", hw.name)
+
+
+def test_a_suite_written_for_cuda_is_redirected(hw, run):
+    said = run(WRITTEN_FOR_CUDA, hw.name, "--accel-redirect-cuda")
+    assert "1 passed" in said and "accel redirected CUDA" in said

@@ -104,7 +104,6 @@ class Tracer:
                     name = names.get(id(weight), f"parameter {number}")
                     summary = summarise((after - before) * share, noise)
                     self._write("update", name, f"{kind}'s update of {name}", place, summary)
-        self.step += 1
 
     def _is_on(self) -> bool:
         return self._count < MOST_VALUES and not (self._journal.is_forked or torch._C._is_tracing())

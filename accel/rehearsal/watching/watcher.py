@@ -71,6 +71,10 @@ class PortingWatcher(Watcher):
 
     def after_step(self, optimizer: Optimizer) -> None:
         self._tracer.after_step(optimizer)
+        self.after_step_by_hand()
+
+    def after_step_by_hand(self) -> None:
+        self._tracer.step += 1
         if self._waits:
             self._waits.end_step()
         self._note_memory()
