@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PIP := $(VENV)/bin/python -m pip install --disable-pip-version-check
 CPU_INDEX := --extra-index-url https://download.pytorch.org/whl/cpu
 
-.PHONY: demo test test-vendors test-sim-cuda test-sim-npu lint install
+.PHONY: demo test test-vendors test-sim-cuda test-sim-npu lint docs install
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.installed $(DEMO).txt
@@ -45,6 +45,9 @@ lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+docs: $(VENV)/.installed-dev
+	$(VENV)/bin/mkdocs build --strict
 
 install: $(VENV)/.installed
 

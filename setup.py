@@ -5,6 +5,8 @@ from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
 VERSION = re.findall(r'__version__ = "(.+)"', (ROOT / "accel/__init__.py").read_text("utf-8"))[0]
+# Nearly every project has such folders, so they install only inside the package accel.
+NESTED = ("models", "launchers")
 
 setup(
     name="accel-hal",
@@ -14,8 +16,12 @@ setup(
     long_description_content_type="text/markdown",
     license="MIT",
     python_requires=">=3.10",
-    # models/ and launchers/ install through the links in accel/, never under their bare names.
-    packages=find_packages(include=["accel", "accel.*"]),
+    packages=[
+        *find_packages(include=["accel", "accel.*"], exclude=[f"accel.{name}*" for name in NESTED]),
+        *(f"accel.{name}" for name in find_packages(include=[f"{name}*" for name in NESTED])),
+    ],
+    # Where git made the links in accel/, they are used, so that an editable install is one plain folder.
+    package_dir={f"accel.{name}": name for name in NESTED if not (ROOT / "accel" / name).is_dir()},
     package_data={"": ["py.typed", "*.cpp", "*.json", "native/*.cpp", "native/*.h", "child_process/*.py"]},
     install_requires=[
         "torch>=2.7.1",
@@ -49,6 +55,8 @@ setup(
             "datasets",
             "hypothesis",
             "lightning",
+            "mkdocs>=1.6,<2",
+            "mkdocstrings-python",
             "mypy",
             "peft",
             "pytest",

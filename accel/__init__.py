@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from accel.backends import get_accelerator
 from accel.backends.autoload import defer_vendor_autoload
-from accel.backends.selection import selected_simulator
+from accel.backends.selection import NoSuchHardware, selected_simulator
 from accel.errors import AccelError
 
 if TYPE_CHECKING:
-    from accel import models, optim
+    from accel import models, ops, optim
     from accel.backends.base import Accelerator
     from accel.backends.capabilities import Capabilities
     from accel.backends.redirect import redirect_cuda
@@ -29,9 +29,11 @@ __all__ = [
     "Capabilities",
     "Engine",
     "Mask",
+    "NoSuchHardware",
     "get_accelerator",
     "load",
     "models",
+    "ops",
     "optim",
     "prepare",
     "print_rank_0",

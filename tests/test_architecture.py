@@ -27,6 +27,7 @@ EXPORTED_FROM = {
     "Capabilities": "backends",
     "Engine": "engines",
     "Mask": "masks",
+    "NoSuchHardware": "backends",
     "__file__": "errors",
     "__version__": "errors",
     "get_accelerator": "backends",

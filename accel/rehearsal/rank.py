@@ -122,6 +122,8 @@ class _Rehearsal:
         startup.stay_quiet_at_exit()
         if hw.name in SIMULATORS:
             startup.load_in_child_processes()
+        if hw.device_type != "cpu":
+            _let_meshes_select_the_device(hw)
         return hw
 
     def run(self, script: Callable[[], object]) -> None:
@@ -161,6 +163,18 @@ class _Rehearsal:
         idle = time.monotonic() - self._journal.last_written > self.job.timeout / 4
         self._journal.write("out of time", places=callers(lines), idle=idle)
         self.finish()
+
+
+def _let_meshes_select_the_device(hw: Accelerator) -> None:
+    """A DeviceMesh selects LOCAL_RANK's device unless one has started, and loading the backend started it."""
+    module: Any = getattr(import_module("torch"), hw.device_type)
+    has_started = module.is_initialized
+
+    def as_the_script_left_it() -> bool:
+        is_mesh = sys._getframe(1).f_globals.get("__name__") == "torch.distributed.device_mesh"
+        return has_started() and not (is_mesh and not hw.current_device() and not hw.max_memory_allocated())
+
+    module.is_initialized = as_the_script_left_it
 
 
 def _describe(error: BaseException) -> tuple[str, str, str]:

@@ -82,9 +82,14 @@ def rehearse(request: Request, say: Callable[[str], None]) -> tuple[Report, Reco
         return _Rehearsed(request, backend)
 
     runs = [run_on(backend) for backend in [*[REFERENCE] * request.adds_reference, *request.backends]]
-    # The CPU, unless the script cannot run there.
+    # The CPU, unless the script fails there, or leaves at once for want of a card.
     reference = max(
-        runs, key=lambda run: (run.ending != "failed" or run.run.steps > 0, run.backend == REFERENCE)
+        runs,
+        key=lambda run: (
+            run.run.steps > 0,
+            run.run.steps > 0 or run.ending != "failed",
+            run.backend == REFERENCE,
+        ),
     )
     repeat = cache(lambda run: (run.traces, run_on(run.backend).traces))
     for run in runs:

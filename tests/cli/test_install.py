@@ -43,7 +43,10 @@ def files_under(folder):
 
 def test_a_wheel_and_a_git_url_install_the_same_and_train_beside_a_users_models(repository, recipe, tmp_path):
     run(*PIP, "install", *OFFLINE, "--no-compile", "--target", "from-git", f"git+{repository.as_uri()}")
-    run(*PIP, "wheel", *OFFLINE, repository)
+    # Without core.symlinks, as on Windows, git writes a link's target into a plain file.
+    run("git", "clone", "-c", "core.symlinks=false", repository, "without-links")
+    assert Path("without-links/accel/models").is_file()
+    run(*PIP, "wheel", *OFFLINE, "./without-links")
     (wheel,) = Path().glob("accel_hal-*.whl")
     run(*PIP, "install", *OFFLINE, "--no-compile", "--target", "site", wheel)
     shutil.rmtree(repository)

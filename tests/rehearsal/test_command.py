@@ -65,7 +65,7 @@ def test_the_users_files_are_never_changed(rehearse, script, tmp_path, monkeypat
 def test_a_script_that_never_ends_is_stopped_with_all_that_it_started(rehearse, script):
     script.write_text(
         "import subprocess, sys, time\n"
-        "subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(99)', __file__], start_new_session=True)\n"
+        "subprocess.Popen([sys.executable, '-c', 'while 1: pass', __file__], start_new_session=True)\n"
         "while True: time.sleep(0.1)\n"
     )
     report = rehearse("--timeout", 1, script)

@@ -22,6 +22,8 @@ from accel.rehearsal.watching.summaries import readable, summarise
 from accel.simulators.callers import Place, is_users, place_of, users_place
 
 MOST_VALUES = 100_000
+# Of one call or module in one step. A long evaluation would otherwise fill the trace.
+_MOST_REPEATS = 64
 # They move or label values and compute none, and some exist on only one backend.
 _MOVES = {"to", "cpu", "cuda", "npu", "pin_memory", "detach", "contiguous", "requires_grad_", "__get__"}
 # A script may wrap its model on one backend only, so these get no name.
@@ -36,6 +38,7 @@ class Tracer:
         self.modules: list[str] = []
         self._journal, self._on_forward = journal, on_forward
         self._count = 0
+        self._repeats: Counter[tuple[str, str, int]] = Counter()
         self._names: Any = WeakIdKeyDictionary()
         self._roots: Counter[str] = Counter()
         self._origins: Any = WeakIdKeyDictionary()
@@ -194,7 +197,9 @@ class Tracer:
         self, kind: str, identity: str, name: str, place: Place | None, tensors: list[Tensor], **facts: Any
     ) -> int | None:
         """The first of `tensors` stands for them all. Returns its number in the trace."""
-        values = readable(tensors[0]) if tensors and self._is_on() else None
+        self._repeats[kind, identity, self.step] += 1
+        is_wanted = self._is_on() and self._repeats[kind, identity, self.step] <= _MOST_REPEATS
+        values = readable(tensors[0]) if tensors and is_wanted else None
         if values is None:
             return None
         return self._write(
