@@ -42,7 +42,9 @@ def main() -> None:
             for number, (name, flags) in enumerate(LAYOUTS.items())
         }
     (first, reference), *others = curves.items()
-    gap = max(abs(loss - expected) for _, curve in others for loss, expected in zip(curve, reference, strict=True))
+    gap = max(
+        abs(loss - expected) for _, curve in others for loss, expected in zip(curve, reference, strict=True)
+    )
     figure = Figure(figsize=(7, 3.2), dpi=110, layout="constrained")
     axes, steps = figure.subplots(), range(1, len(reference) + 1)
     axes.plot(steps, reference, color="0.35", linewidth=1, label=first)

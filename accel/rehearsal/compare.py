@@ -73,8 +73,9 @@ class Comparison:
     def compared(self) -> int:
         return len(self._errors)
 
-    def differing_keys(self) -> set[object]:
-        return {self._keys[number] for number in self._errors if self._differs(number)}
+    def differing_keys(self, and_all_later: bool) -> set[object]:
+        numbers = [number for number in self._errors if self._differs(number)]
+        return set(self._keys[numbers[0] :] if and_all_later else (self._keys[number] for number in numbers))
 
     def first_difference(self, any_value: bool = False) -> Difference | None:
         """Values may differ and do no harm, as at padded positions, so only a result that differs counts.

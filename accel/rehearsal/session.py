@@ -121,6 +121,7 @@ def _compare(
     for process in sorted(run.traces.keys() & reference.keys()):
         run.compared_with = name
         comparison = Comparison(run.traces[process], reference[process])
+        run.compared += comparison.compared
         if comparison.first_difference(failed_own_check):
             first, second = (traces.get(process, []) for traces in twice())
             itself = Comparison(second, first)
@@ -130,9 +131,9 @@ def _compare(
                     "compared. Seed whatever it is drawn from, and keep the clock out of it."
                 )
                 run.add("not-simulated", "unrepeatable", message, _place(chance.value))
-                return
-            comparison = Comparison(run.traces[process], reference[process], itself.differing_keys())
-        run.compared += comparison.compared
+            comparison = Comparison(
+                run.traces[process], reference[process], itself.differing_keys(and_all_later=bool(chance))
+            )
         if difference := comparison.first_difference(failed_own_check):
             rank = f" on rank {process}" if len(run.traces) > 1 else ""
             run.add(

@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import os
+import signal
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -27,7 +28,12 @@ def run(args: argparse.Namespace) -> int:
     startup.cancel()
     program = program_of(args, "rehearse")
     _check(args)
-    report: Any = _at_full_size(args, program) if args.hardware else _port(args, program)
+    # So that a cancelled CI job removes its scratch files too.
+    usual = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        report: Any = _at_full_size(args, program) if args.hardware else _port(args, program)
+    finally:
+        signal.signal(signal.SIGTERM, usual)
     if args.json != "-":
         print(report.markdown() if args.markdown == "-" else report.text())
     _write(args.json, json.dumps(report.to_json(), indent=2))

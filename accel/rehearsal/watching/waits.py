@@ -46,6 +46,9 @@ class HostWaits:
         if self.in_step and (cause := self._cause(name, args, kwargs)):
             self._note(cause, direct_caller())
 
+    def forget_pending(self) -> None:
+        self._pending.clear()
+
     def end_step(self) -> None:
         for wait, count in self._pending.items():
             self._seen[wait].append(count)

@@ -48,7 +48,7 @@ class PortingWatcher(Watcher):
         self._draws = Draws(hw, self._repairs.note)
         self._overflow = OverflowWatch(journal, facts.overflow == "saturate")
         self._waits = HostWaits(journal, hw, self._tracer.modules) if self._on_card else None
-        self._peak, self._used_device = 0, False
+        self._peak, self._used_device, self._awaits_update = 0, False, False
         self._redirected: set[object] = set()
         # Beneath the redirection's own mode, which must see the script as its caller.
         self._calls = _Calls(self).__enter__()
@@ -75,6 +75,7 @@ class PortingWatcher(Watcher):
 
     def after_step_by_hand(self) -> None:
         self._tracer.step += 1
+        self._awaits_update = False
         if self._waits:
             self._waits.end_step()
         self._note_memory()
@@ -148,6 +149,10 @@ class PortingWatcher(Watcher):
     def _on_forward(self) -> None:
         if self._waits and torch.is_grad_enabled():
             self._waits.in_step = True
+            if self._awaits_update and self._overflow.is_scaled and not self._overflow.in_backward:
+                # The scaler may have skipped the optimizer's step, so those waits came after it.
+                self._waits.forget_pending()
+                self._awaits_update = False
 
     def _on_redirected(self, what: str) -> None:
         places = callers()
@@ -183,7 +188,7 @@ class PortingWatcher(Watcher):
                 with self._calls:
                     return run(losses, *args, **kwargs)
             finally:
-                self._overflow.in_backward = was_in_backward
+                self._overflow.in_backward, self._awaits_update = was_in_backward, True
 
         torch.autograd._engine_run_backward = watched  # type: ignore[assignment]
 
