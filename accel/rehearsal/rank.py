@@ -25,7 +25,7 @@ from accel.rehearsal.journal import JournalWriter
 from accel.rehearsal.process import read_job
 from accel.rehearsal.scratch_copy import Guard
 from accel.simulators import startup
-from accel.simulators.callers import Place, callers
+from accel.simulators.callers import Place, callers, is_users
 from accel.simulators.packages import cache_folder
 
 if TYPE_CHECKING:
@@ -143,7 +143,14 @@ class _Rehearsal:
             lines.append(Place(error.filename, error.lineno))
         traceback.print_exception(error)
         self.finish()
-        write_failure(self._journal, *_describe(error), callers(reversed(lines)))
+        kind, rule, message = _describe(error)
+        simulator = self._journal.backend in SIMULATORS and startup.driver(self._journal.backend)
+        if simulator and simulator.fetched_torch() and _is_from_importing_a_library(error):
+            kind, message = (
+                "not-simulated",
+                f"A library does not load beside the simulator's own torch. {message}",
+            )
+        write_failure(self._journal, kind, rule, message, callers(reversed(lines)))
         threading.Event().wait()
 
     def finish(self) -> None:
@@ -175,6 +182,13 @@ def _let_meshes_select_the_device(hw: Accelerator) -> None:
         return has_started() and not (is_mesh and not hw.current_device() and not hw.max_memory_allocated())
 
     module.is_initialized = as_the_script_left_it
+
+
+def _is_from_importing_a_library(error: BaseException) -> bool:
+    codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+    importing = [code for code in codes if code.co_name == "<module>"]
+    is_missing = isinstance(error, ModuleNotFoundError)
+    return not is_missing and bool(importing[1:]) and not is_users(importing[-1].co_filename)
 
 
 def _describe(error: BaseException) -> tuple[str, str, str]:

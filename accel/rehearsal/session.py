@@ -15,7 +15,7 @@ from accel.rehearsal.mismatch import find_deadlock, find_mismatch
 from accel.rehearsal.process import Job, Run, run_script
 from accel.rehearsal.recording import Recording
 from accel.rehearsal.report import Outcome, Report
-from accel.rehearsal.trace import Value
+from accel.rehearsal.trace import INPUT, Value
 from accel.simulators import startup
 from accel.simulators.profiles import PROFILE_VARIABLE
 
@@ -104,6 +104,10 @@ def rehearse(request: Request, say: Callable[[str], None]) -> tuple[Report, Reco
             _compare(run, reference.traces, reference.backend, partial(repeat, reference))
             _check_redirections(run, reference)
         _note_limits(run, request)
+    # Where all cards part from the CPU, as by shuffling only on a card, they may still part from each other.
+    parted = [run for run in runs if any(finding.rule == "values" for finding in run.findings)]
+    for run in parted[1:] if not request.against else ():
+        _compare(run, parted[0].traces, parted[0].backend, partial(repeat, parted[0]))
     if request.adds_reference and any(run.ending != "failed" for run in runs[1:]):
         runs[0].findings = [
             _as_lost_reference(finding) for finding in runs[0].findings if finding.kind == "breaks"
@@ -117,7 +121,8 @@ def _compare(
     run: _Rehearsed, reference: Traces, name: str, twice: Callable[[], tuple[Traces, Traces]]
 ) -> None:
     """`twice` gives the traces of two runs on one backend, which show what the script leaves to chance."""
-    failed_own_check = run.ending == "failed" and run.findings[-1].rule in ("error", "exit")
+    failed_own_check = any(finding.rule in ("error", "exit") for finding in run.findings)
+    run.compared = 0
     for process in sorted(run.traces.keys() & reference.keys()):
         run.compared_with = name
         comparison = Comparison(run.traces[process], reference[process])
@@ -161,6 +166,8 @@ def _describe(difference: Difference, reference: str, rank: str) -> str:
     parting = f"parts from {reference} {how} in step {value.step + 1}{rank}, and is the first value to do so"
     if not difference.branch:
         name = value.name[0].upper() + value.name[1:]
+        if value.name.startswith(INPUT):
+            return f"{name} {parting}. Look for data that is shuffled or prepared differently on each device."
         return f"{name} {parting}. Look here for a branch on the device, or a kernel that differs."
     where = f" at {short_path(value.file)}:{value.line}" if value.file else ""
     side = f"in the run of {reference}" if difference.branch_is_references else "on this backend"

@@ -7,6 +7,8 @@ from typing import Any
 PROJECTIONS = 8
 # From the finest to the coarsest.
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
+# How the name of a value begins that an outermost module was called with.
+INPUT = "the input of "
 KINDS = ("call", "output", "loss", "gradient", "weight gradient", "update")
 
 

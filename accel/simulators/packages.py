@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 
 from accel.backends.build import compiler
 from accel.errors import BackendError
@@ -19,6 +20,9 @@ from accel.simulators.imports import CachedPackages
 
 # What a build of torch brings that must match it. Its other needs are met by the installed torch's.
 TORCH_MODULES = ("torch", "torchgen", "functorch", "triton", "nvidia", "cuda")
+# torchvision's compiled operators load only beside the torch that it was built for. Without these two
+# modules, which describe them, its models, transforms and datasets work all the same.
+_NEED_TORCHVISIONS_OPERATORS = ("torchvision._meta_registrations", "torchvision._autograd_registrations")
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,8 @@ class Package:
 
     def make_importable(self) -> None:
         CachedPackages(self.folder, self.modules)
+        for name in _NEED_TORCHVISIONS_OPERATORS if self.name == "torch" else ():
+            sys.modules.setdefault(name, ModuleType(name))
 
     def fetch(self, finish: Callable[[Path], None] | None = None) -> None:
         """The folder appears only when it is whole, and `finish` has added to it."""

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from accel.rehearsal.journal import JournalWriter
-from accel.rehearsal.trace import PRECISIONS, Summary, Value
+from accel.rehearsal.trace import INPUT, PRECISIONS, Summary, Value
 from accel.rehearsal.watching.frames import tensors_in, unobserved
 from accel.rehearsal.watching.summaries import readable, summarise
 from accel.simulators.callers import Place, is_users, place_of, users_place
@@ -112,9 +112,11 @@ class Tracer:
         return self._count < MOST_VALUES and not (self._journal.is_forked or torch._C._is_tracing())
 
     def _run_module(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        name = self._name_of(module)
         if not self.modules:
             self._on_forward()
-        name, first = self._name_of(module), self._count
+            self._note_input(name, tensors_in((args, kwargs)))
+        first = self._count
         code = getattr(type(module).forward, "__code__", None)
         is_own = code is not None and is_users(code.co_filename)
         place = Place(code.co_filename, code.co_firstlineno) if code and is_own else users_place()
@@ -148,6 +150,19 @@ class Tracer:
                         _GradientHook(self, "weight gradient", f"{name}.{own_name}", what, place)
                     )
         return result
+
+    def _note_input(self, name: str, tensors: list[Tensor]) -> None:
+        with unobserved():
+            for number, tensor in enumerate(tensors[:4]):
+                origins = self._origins_of(tensor)
+                self._note(
+                    "call",
+                    f"{INPUT}{name} {number}",
+                    f"{INPUT}{name}",
+                    users_place(),
+                    [tensor],
+                    inputs=origins,
+                )
 
     def _with_hooks(
         self, module: nn.Module, args: Any, kwargs: Any, name: str, label: str, place: Place | None

@@ -49,6 +49,7 @@ class PortingWatcher(Watcher):
         self._overflow = OverflowWatch(journal, facts.overflow == "saturate")
         self._waits = HostWaits(journal, hw, self._tracer.modules) if self._on_card else None
         self._peak, self._used_device, self._awaits_update = 0, False, False
+        self._scalers: list[Any] = []
         self._redirected: set[object] = set()
         # Beneath the redirection's own mode, which must see the script as its caller.
         self._calls = _Calls(self).__enter__()
@@ -180,7 +181,8 @@ class PortingWatcher(Watcher):
             if not self._overflow.in_backward:
                 self._tracer.note_loss(losses)
                 # Trainers and engines bring scalers of their own.
-                self._overflow.is_scaled |= len(callers()) > 1 or not is_users(callers()[0].file)
+                by_library = [is_users(place.file) for place in callers()] != [True]
+                self._overflow.is_scaled = by_library or any(each.is_enabled() for each in self._scalers)
             was_in_backward, self._overflow.in_backward = self._overflow.in_backward, True
             self._on_forward()
             try:
@@ -193,13 +195,12 @@ class PortingWatcher(Watcher):
         torch.autograd._engine_run_backward = watched  # type: ignore[assignment]
 
     def _watch_scalers(self) -> None:
-        scale = torch.amp.GradScaler._lazy_init_scale_growth_tracker
+        # A vendor's subclass overrides every other method.
+        def made(kind: type, *args: Any, **kwargs: Any) -> Any:
+            self._scalers.append(object.__new__(kind))
+            return self._scalers[-1]
 
-        def watched(*args: Any) -> None:
-            self._overflow.is_scaled = True
-            scale(*args)
-
-        torch.amp.GradScaler._lazy_init_scale_growth_tracker = watched  # type: ignore[method-assign, assignment]
+        torch.amp.GradScaler.__new__ = staticmethod(made)  # type: ignore[method-assign, assignment]
 
     def _run_compiled_code_eagerly(self) -> None:
         @wraps(torch.compile)
@@ -245,6 +246,9 @@ class _Operators(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ == "run_dtensor_rng_op":
+            # On CUDA a distributed tensor wraps its draw, after two offsets for the device's generator.
+            func, args = args[2], args[3:]
         is_real = isinstance(func, torch._ops.OpOverload) and torch._C._get_dispatch_mode(_FAKE_MODE) is None
         if not is_real or self._watcher.journal.is_forked:
             return func(*args, **kwargs or {})

@@ -44,7 +44,7 @@ model = Net().cuda()
 torch.cuda.manual_seed(7)
 noise = torch.Generator("cuda").manual_seed(3)
 optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
-scaler = torch.amp.GradScaler(enabled=dtype is torch.float16, init_scale=2.0**22)
+scaler = torch.amp.GradScaler(enabled=dtype is torch.float16, init_scale=2.0**16)
 for _ in range(12):
     x = torch.empty(4, 8, 32, device="cuda").normal_(generator=noise) * random.random() + numpy.random.rand()
     with torch.autocast("cuda", dtype, enabled=dtype is not torch.float32):
