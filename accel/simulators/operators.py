@@ -120,6 +120,10 @@ class Driver(ABC):
         """The error for a dtype that the host has no kernel for."""
         return error
 
+    def operator(self, overload: Any, compute: Callable[..., Any] | None) -> Callable[[Any, Arguments], Any]:
+        """What runs this operator from now on."""
+        return Operator(overload, self, compute)
+
 
 class Operator:
     """One of torch's or a vendor's operators. `compute` takes its arguments by name, on the host."""
@@ -252,7 +256,7 @@ def kernel(qualified: str, driver: Driver, compute: Callable[..., Any] | None = 
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal operator
         # On first use, since a process calls few of the two thousand.
-        operator = operator or Operator(find_operator(qualified), driver, compute)
+        operator = operator or driver.operator(find_operator(qualified), compute)
         with on_host():
             return operator(args, kwargs)
 

@@ -128,7 +128,7 @@ def _out_of_memory(error: torch.OutOfMemoryError) -> Exception:
 class VendorDriver(Driver):
     def __init__(self, key: str, stub: Stub) -> None:
         """`key` is the device's dispatch key."""
-        self._key, self._stub = key, stub
+        self.key, self._stub = key, stub
         self._keys = DispatchKeySet(getattr(DispatchKey, key))
         self._module = getattr(torch, CARD.device_type)
         self._vendors_kernels: dict[str, Any] = {}
@@ -146,14 +146,14 @@ class VendorDriver(Driver):
         """
         forms = {**batch_norm.KERNELS, **forms}
         left_alone = _NO_KERNEL | set(kept)
-        for qualified in registered(self._key) | set(more):
+        for qualified in registered(self.key) | set(more):
             ours = qualified.startswith("aten::") or qualified in forms
             if ours and base_name(qualified) not in left_alone and not is_view(qualified):
-                self._vendors_kernels[qualified] = torch.library.get_kernel(qualified, self._key)
+                self._vendors_kernels[qualified] = torch.library.get_kernel(qualified, self.key)
                 self.replace(qualified, kernel(qualified, self, forms.get(qualified)))
         self.replace("aten::copy_", copy_kernel(self))
         for qualified, cell in recurrent.CELLS.items():
-            self.replace(qualified, cell, self._key, f"Autograd{self._key}")
+            self.replace(qualified, cell, self.key, f"Autograd{self.key}")
         self.replace(*NO_NESTING)
         refuse_numpy()
         compiling.run_graphs_eagerly()
@@ -183,7 +183,7 @@ class VendorDriver(Driver):
             self._libraries[namespace] = torch.library.Library(namespace, "IMPL")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns that a kernel is replaced.
-            for key in keys or [self._key]:
+            for key in keys or [self.key]:
                 self._libraries[namespace].impl(name, function, key, allow_override=True, **options)
 
     def crossing(self, spans_devices: bool = False) -> Crossing:

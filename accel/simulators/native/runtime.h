@@ -36,10 +36,22 @@ struct Heap {
 // Never destroyed, because torch frees memory while the process exits.
 inline Heap &heap = *new Heap;
 
+// A run with shapes only goes on past a full card, to learn how much it would need.
+inline bool may_overdraw, overdrawn;
+
+// The vendor's allocator answers a refusal by freeing its cache and asking again. Only then is the card full.
+inline bool has_room(size_t size, int device) {
+  static size_t refused;
+  bool fits = size <= capacity && heap.used[device] + size <= capacity;
+  overdrawn |= may_overdraw && !fits && size == refused;
+  refused = fits ? 0 : size;
+  return fits || overdrawn;
+}
+
 // Pages cost nothing until they are written, so a card may be larger than the host.
 inline bool allocate(void **address, size_t size, int device) {
   std::lock_guard<std::mutex> held(heap.lock);
-  if (device >= 0 && (size > capacity || heap.used[device] + size > capacity)) return false;
+  if (device >= 0 && !has_room(size, device)) return false;
   size = size ? size : 1;
   void *block = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (block == MAP_FAILED) return false;
@@ -110,4 +122,6 @@ EXPORTED void accel_configure(const char *name, int devices, size_t capacity, in
 EXPORTED void accel_connect(decltype(card::call_python) call_python) { card::call_python = call_python; }
 EXPORTED void accel_set_error(const char *message) { strncpy(card::error, message, sizeof card::error - 1); }
 EXPORTED void accel_only_check(int only_checking) { card::only_checking = only_checking; }
+EXPORTED void accel_allow_overdraft() { card::may_overdraw = true; }
+EXPORTED int accel_is_overdrawn() { return card::overdrawn; }
 EXPORTED long accel_launches() { return card::pending_error = 0, card::launches; }
