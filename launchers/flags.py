@@ -102,6 +102,11 @@ def _plan(parser: Parser) -> None:
     parser.add_argument(
         "--for", dest="hardware", help="plan for other hardware: 8xV100-32GB, or a profile's JSON file"
     )
+    parser.add_argument(
+        "--script",
+        nargs=argparse.REMAINDER,
+        help="a script and its arguments: show the plan that its accel.prepare makes, with measured memory",
+    )
     _train(parser)
 
 

@@ -31,10 +31,10 @@ def out_of_memory_advice(plan: Plan) -> str:
     lines = ["The run ran out of memory.", *(plan.memory.lines() if plan.memory else [])]
     if plan.memory and plan.memory.has_headroom:
         lines.append("That is within the device's size, so also check that nothing else is using the device.")
-    return "\n".join([*lines, f"Next, try {_next_setting(plan)}."])
+    return "\n".join([*lines, f"Next, try {next_setting(plan)}."])
 
 
-def _next_setting(plan: Plan) -> str:
+def next_setting(plan: Plan) -> str:
     """The cheapest step that shrinks the larger part: what grows with the rows, or the model's state."""
     settings, memory = plan.settings, plan.memory
     own_model = plan.shape is not None and plan.shape.architecture is not None

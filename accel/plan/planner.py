@@ -24,6 +24,10 @@ _ALWAYS_SHOWN = (
     *("optimizer", "optimizer_kernel", "lr", "schedule", "warmup", "weight_decay", "clip"),
 )
 _PLANNED_GROUPS = ("training", "optimizer", "hardware", "parallel")
+NO_ACTIVATIONS = (
+    "The memory estimate leaves out activations, which it knows only for accel's models. "
+    "`accel plan --for HARDWARE --script SCRIPT` measures them."
+)
 _MASK_MEANINGS = {
     "additive": "a mask that is added to the scores",
     "bool-keep": "booleans, True where a key may be seen",
@@ -79,9 +83,7 @@ def _fit(start: Draft, shape: ModelShape) -> tuple[Draft, Memory, str | None]:
         reason = f"the cheapest layout that fits; without it a device needs {format_bytes(memory.peak)}"
         draft, memory = cheapest(start, shape, fixed, reason) or (draft, memory)
     if shape.architecture is None:
-        draft.notes.append(
-            "The memory estimate leaves out activations, which it knows only for accel's models."
-        )
+        draft.notes.append(NO_ACTIVATIONS)
     return draft, memory, None if memory.fits else way_to_fit(start, draft.settings, shape)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from accel.backends.capabilities import Capabilities
-from accel.simulators.card import CARD
 
 
 def simulated(real: Capabilities, software: str, unsupported_engines: Mapping[str, str]) -> Capabilities:
@@ -12,9 +11,9 @@ def simulated(real: Capabilities, software: str, unsupported_engines: Mapping[st
     return replace(
         real,
         hardware=f"{real.hardware} (simulated on the CPU)",
-        # No precision is faster than fp32 here. With shapes only, the plan must be the card's own.
-        native_bf16=real.native_bf16 and CARD.shapes_only,
-        native_fp16=real.native_fp16 and CARD.shapes_only,
+        # No precision is faster than fp32 here.
+        native_bf16=False,
+        native_fp16=False,
         tf32=False,
         # Those of apex and DeepSpeed are compiled for the card.
         optimizer_kernels=tuple(

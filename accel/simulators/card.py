@@ -23,8 +23,6 @@ class Card:
         self.operators = 0
         # The status flag of a card that saturates: set by an overflow, and kept until cleared.
         self.overflowed = False
-        # Whether operators only allocate their results, as in `shapes_only`.
-        self.shapes_only = False
         self._own_index: int | None = None
 
     def configure(self, simulator: str, device_type: str, profile: Profile) -> None:

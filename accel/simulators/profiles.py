@@ -10,7 +10,7 @@ from accel.errors import BackendError, suggest
 
 PROFILE_VARIABLE, MEMORY_VARIABLE = "ACCEL_SIM_PROFILE", "ACCEL_SIM_MEMORY"
 DEVICES_VARIABLE = "ACCEL_SIM_DEVICES"
-_MAX_DEVICES = 16
+MAX_DEVICES = 16
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ def chosen_profile(profiles: Mapping[str, Profile], default: str) -> Profile:
 def device_count() -> int:
     """One for each local rank, or more where a script starts ranks of its own."""
     asked = os.environ.get(DEVICES_VARIABLE, "").strip() or "1"
-    if not re.fullmatch(r"\d{1,2}", asked, re.ASCII) or not 1 <= int(asked) <= _MAX_DEVICES:
-        raise BackendError(f"{DEVICES_VARIABLE}={asked[:40]!r} is not a number from 1 to {_MAX_DEVICES}.")
+    if not re.fullmatch(r"\d{1,2}", asked, re.ASCII) or not 1 <= int(asked) <= MAX_DEVICES:
+        raise BackendError(f"{DEVICES_VARIABLE}={asked[:40]!r} is not a number from 1 to {MAX_DEVICES}.")
     return max(int(asked), ranks_from(os.environ).local_world_size)
 
 

@@ -5,17 +5,21 @@ import json
 from dataclasses import replace
 
 from accel.errors import SettingsError
-from accel.launchers.flags import given_settings
+from accel.launchers.flags import flag_of, given_settings
 from accel.launchers.processes.job import job_nodes
 from accel.launchers.terminal import printable
-from accel.launchers.training.recipe import Recipe
 from accel.launchers.training.stored import resolve_run
 from accel.plan.hardware import machine_for
 from accel.plan.machine import Machine, describe
 from accel.plan.settings import Settings
+from accel.rehearsal.full_size import measured_plan
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.script is not None:
+        return _measure(args)
+    from accel.launchers.training.recipe import Recipe  # It loads torch, which only a script's process needs.
+
     request = resolve_run(given_settings(args))
     settings = request.settings
     machine = _machine(args, settings)
@@ -25,6 +29,19 @@ def run(args: argparse.Namespace) -> int:
     print(
         json.dumps(plan.to_json(), indent=2) if args.json else printable(f"model: {builder.config}\n\n{plan}")
     )
+    return 0
+
+
+def _measure(args: argparse.Namespace) -> int:
+    if not args.hardware or not args.script:
+        raise SettingsError("Write it like: accel plan --for 64xH100 --script train.py, then its arguments.")
+    if given := [*given_settings(args), *(name for name in ("nnodes", "hostfile") if getattr(args, name))]:
+        raise SettingsError(
+            f"{flag_of(given[0])} does not go with --script, whose settings are those that it gives "
+            "accel.prepare. The script's own flags come after its name."
+        )
+    data, text = measured_plan(args.hardware, args.script)
+    print(json.dumps(data, indent=2) if args.json else text)
     return 0
 
 

@@ -35,6 +35,8 @@ class Memory:
     host_capacity: int
     # What one device sends to others in a step.
     sent: int
+    # By a run with shapes only, which `accel plan --script` makes.
+    measured: bool = False
 
     @property
     def fits(self) -> bool:
@@ -58,7 +60,8 @@ class Memory:
         if self.sent:
             rows.append(("sent per step", self.sent, ""))
         lines = [f"  {name:14} {format_bytes(size):>9}  {remark}".rstrip() for name, size, remark in rows]
-        return ["memory on the fullest device, estimated", *lines]
+        how = "rank 0, measured with shapes only" if self.measured else "the fullest device, estimated"
+        return [f"memory on {how}", *lines]
 
 
 def estimate(settings: Settings, machine: Machine, shape: ModelShape, reduce_bucket: int | None) -> Memory:

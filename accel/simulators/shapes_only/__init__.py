@@ -7,7 +7,7 @@ from importlib import import_module
 
 import torch
 
-from accel.simulators import startup
+from accel.simulators import npu, startup
 from accel.simulators.card import CARD
 from accel.simulators.shapes_only import allocations, host, kernels, ranks
 from accel.simulators.shapes_only.observer import Observer
@@ -18,6 +18,7 @@ class Allocator:
 
     def __init__(self, simulator: str) -> None:
         self._stub, self._module = startup.driver(simulator).stub(), getattr(torch, CARD.device_type)
+        self.capacity = CARD.profile.memory
 
     def is_overdrawn(self) -> bool:
         """Whether a real card would have run out of memory by now."""
@@ -27,12 +28,16 @@ class Allocator:
         return self._module.max_memory_allocated() if self._module.is_initialized() else 0
 
 
+def why_not(simulator: str) -> str | None:
+    if simulator == "sim-npu" and (reason := npu.why_stand_in()):
+        return f"A run at full size on Ascend needs the real torch_npu and its allocator, but {reason}."
+    return None
+
+
 def install(simulator: str, observer: Observer) -> Allocator:
-    """Before any operator has run on the device. It lasts as long as the process."""
-    startup.load(simulator, whole_process=True)
+    """Once the simulator has loaded, and before any operator has run on it. It lasts as long as the process."""
     vendor = startup.driver(simulator)
     driver = import_module(f"{vendor.__name__}.driver").install()
-    CARD.shapes_only = True
     vendor.stub().library.accel_allow_overdraft()
     allocations.install(driver, observer)
     kernels.install(driver, observer)

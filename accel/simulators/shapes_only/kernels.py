@@ -136,7 +136,9 @@ def _without_masks(indices: list[Tensor | None]) -> list[Tensor | None]:
     return [
         part
         for index in indices
-        for part in (index.nonzero().unbind(1) if index is not None and index.dtype is torch.bool else [index])
+        for part in (
+            index.nonzero().unbind(1) if index is not None and index.dtype is torch.bool else [index]
+        )
     ]
 
 
@@ -153,7 +155,9 @@ def _copy_kernel(driver: VendorDriver, observer: Observer) -> Callable[..., Tens
                 observer.read(source)
             if grade > BLANK and is_small(target, grade):
                 real(target, source)
-                values.set_grade(target, grade if values.fills_storage(target) else min(grade, grade_of([target])))
+                values.set_grade(
+                    target, grade if values.fills_storage(target) else min(grade, grade_of([target]))
+                )
                 return target
             CARD.check_dtype(target.dtype)
             if isinstance(source, Tensor) and source.shape != target.shape:

@@ -59,7 +59,7 @@ class _Counting(TorchDispatchMode):
         self.flops = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.ops.aten._local_scalar_dense.default:
+        if func.overloadpacket in (torch.ops.aten.item, torch.ops.aten._local_scalar_dense):
             return 0  # A formula reads only seeds.
         if func.overloadpacket is torch.ops.aten.matmul:
             with self:
@@ -120,7 +120,9 @@ class Outliner(Driver):
         finally:
             crossing = self._crossings.pop()
         numbers = {id(tensor): number for number, tensor in enumerate(tensors)}
-        result = tree_map_only(Tensor, lambda each: each if each.is_meta else _Argument(numbers[id(each)]), result)
+        result = tree_map_only(
+            Tensor, lambda each: each if each.is_meta else _Argument(numbers[id(each)]), result
+        )
         resized = {numbers[id(tensor)]: like for tensor, like in crossing.resized}
         return Outline(result, tensors_in(result), resized, crossing.device, self._counting.flops)
 

@@ -122,7 +122,11 @@ def _answer(kind: str, outputs: list[Tensor], inputs: list[Tensor], ranks: int, 
         sources = [inputs[number % len(inputs) if "gather" in kind else 0] for number in range(len(outputs))]
     for source, target in zip(sources, outputs, strict=False):
         own, view = values.on_the_host(source).flatten(), values.on_the_host(target)
-        own = own.repeat(-(-view.numel() // len(own)))[: view.numel()] if len(own) else view.new_zeros(view.shape)
+        own = (
+            own.repeat(-(-view.numel() // len(own)))[: view.numel()]
+            if len(own)
+            else view.new_zeros(view.shape)
+        )
         view.copy_((own if factor == 1 or own.dtype is torch.bool else own * factor).view(view.shape))
     for target in outputs:
         whole = values.fills_storage(target)

@@ -23,7 +23,9 @@ def is_float(dtype: torch.dtype) -> bool:
 
 def grade_of(tensors: Iterable[Tensor]) -> int:
     """The lowest among them."""
-    return min((getattr(tensor.untyped_storage(), "_accel_grade", KNOWN) for tensor in tensors), default=KNOWN)
+    return min(
+        (getattr(tensor.untyped_storage(), "_accel_grade", KNOWN) for tensor in tensors), default=KNOWN
+    )
 
 
 def set_grade(tensor: Tensor, grade: int) -> None:

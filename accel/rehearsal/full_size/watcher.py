@@ -1,0 +1,118 @@
+"""Measures a script from inside its process."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, UntypedStorage
+from torch.optim import Optimizer
+
+import accel
+from accel.backends.base import Accelerator
+from accel.rehearsal.full_size import planned
+from accel.rehearsal.full_size.alone import stand_alone
+from accel.rehearsal.full_size.ledger import Ledger
+from accel.rehearsal.full_size.roles import Roles, in_backward
+from accel.rehearsal.full_size.summary import Summary
+from accel.rehearsal.journal import JournalWriter
+from accel.rehearsal.rank import Watcher
+from accel.simulators import shapes_only
+from accel.simulators.callers import Place, callers, stack
+
+_ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF")
+# These only move values, or take the ordinary path with stand-ins.
+_KNOWN_READERS = (
+    f"{Path(torch.__file__).parent}/distributed/fsdp/",
+    f"{Path(accel.__file__).parent}/engines/",
+)
+_DECISION = "A condition here rests on values that were not computed. The real job may take another path."
+_COUNT = (
+    "Whole numbers that were not computed are read here. Sizes made from them may differ in the real job."
+)
+_NUMBER = "Values that were not computed are read here. That is harmless if they are only logged."
+
+
+class FullSizeWatcher(Watcher):
+    def __init__(self, journal: JournalWriter, hw: Accelerator, options: Mapping[str, Any]) -> None:
+        super().__init__(journal, hw, options)
+        if problem := shapes_only.why_not(hw.name):
+            journal.write("unusable", message=problem)
+            os._exit(2)
+        # The plan must be the real card's, on which half precision is the faster.
+        hw.capabilities = replace(
+            hw.capabilities, native_bf16=options["native_bf16"], native_fp16=options["native_fp16"]
+        )
+        stand_alone(options["host_memory"])
+        self._ledger = Ledger(hw.device_type)
+        self._allocator = shapes_only.install(hw.name, self)
+        self._roles, self._plans = Roles(self._ledger), planned.collect_plans()
+        self._peak, self._ranks, self._leader = 0, 1, 0
+        self._full_at: list[Place] | None = None
+
+    def allocated(self, storage: UntypedStorage) -> None:
+        block = self._ledger.note(storage)
+        if block.role is None and in_backward() and torch.is_grad_enabled():
+            block.role = "recomputed"
+        if self._full_at is None and self._allocator.is_overdrawn():
+            self._full_at = callers()
+
+    def computed(self, flops: int) -> None:
+        self._ledger.steps[-1].flops += flops
+
+    def communicated(self, kind: str, size: int, ranks: int, buffers: list[Tensor]) -> None:
+        step = self._ledger.steps[-1]
+        step.calls[kind, ranks] += 1
+        step.sizes[kind, ranks] += size
+        self._ledger.assign("communicated", buffers)
+
+    def read(self, tensor: Tensor) -> None:
+        files = (frame.f_code.co_filename for frame in stack())
+        reader = next((file for file in files if "/simulators/" not in file and file != __file__), "")
+        if reader.startswith(_KNOWN_READERS):
+            return
+        if tensor.dtype is torch.bool:
+            self.journal.report("not-simulated", "value-decides", _DECISION)
+        elif tensor.is_floating_point():
+            self.journal.report("not-simulated", "value-read", _NUMBER)
+        else:
+            self.journal.report("not-simulated", "value-counts", _COUNT)
+
+    def shaped_by_values(self, operator: str) -> None:
+        message = f"The shape from {operator} rests on values that were not computed, and so may the peak."
+        self.journal.report("not-simulated", "value-shapes", message)
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        self._ledger.begin("update")
+        self._roles.note_optimizer(optimizer)
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        self._roles.note_optimizer(optimizer)
+        # The script may reset the allocator's figure, or leave its group, before it ends.
+        self._take_readings()
+        # A step of several optimizers ends with the first of them.
+        self._leader = self._leader or id(optimizer)
+        if self._leader == id(optimizer):
+            self._ledger.end_step()
+        else:
+            self._ledger.begin("forward")
+
+    def _take_readings(self) -> None:
+        self._peak = max(self._peak, self._allocator.peak())
+        self._ranks = max(self._ranks, dist.get_world_size() if dist.is_initialized() else 1)
+
+    def finish(self) -> None:
+        self._roles.find_weights()
+        self._take_readings()
+        measured = Summary(self._ledger).to_json(self._peak)
+        peak = measured["peak"]["bytes"] if measured["peak"] else 0
+        # The simulator cannot run that setting, under which the gaps between blocks cost next to nothing.
+        settings = ",".join(os.environ.get(name, "") for name in _ALLOCATOR_SETTINGS)
+        has_gaps = "expandable_segments:True" not in settings.replace(" ", "")
+        measured["fits"] = peak <= self._allocator.capacity and not (has_gaps and self._full_at is not None)
+        ranks = max([self._ranks, *(ranks for step in self._ledger.steps for _, ranks in step.calls)])
+        plan = planned.with_measured_memory(self._plans, measured)
+        self.journal.write("measured", **measured, ranks=ranks, full_at=self._full_at, plan=plan)
