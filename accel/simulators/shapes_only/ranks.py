@@ -145,7 +145,8 @@ def _copy_to_each(source: Tensor, targets: list[Tensor]) -> bool:
 
 def install(driver: VendorDriver, stub: Stub, observer: Observer) -> None:
     stub.connect(_NoTransport())
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    # In a larger group than this, torch waits for an id from several ranks.
+    os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(2**30)
     dist.distributed_c10d.ProcessGroupGloo = _LoneGloo  # type: ignore[misc]
     handlers = import_module("torch.distributed.rendezvous")._rendezvous_handlers
     handlers.update(dict.fromkeys(handlers, _meet_nobody))
