@@ -37,7 +37,14 @@ class FullSizeReport:
     def of(cls, machine: Machine, job: Job, run: Run) -> "FullSizeReport":
         measured = run.journals[0].last("measured") or _NOTHING
         found = run.findings()
-        stop = found.pop() if run.ending == "failed" else _why_incomplete(job, run, measured)
+        stop = found.pop() if run.ending == "failed" else None
+        if limit := _limit_reached(job, run):
+            # Only the second step has the optimizer's state throughout.
+            stop = limit if run.steps < min(2, job.steps) or not measured["peak"] else None
+            found += [] if stop else [limit]
+        elif not stop and not measured["peak"]:
+            message = "The script put nothing on the device. Move the model and its data there."
+            stop = Finding.at([], job.backend, "not-simulated", "unused", message)
         found = [*filter(None, [stop]), *_judge(machine, job.backend, measured), *found]
         found.sort(key=lambda finding: list(any_rehearsal.KINDS).index(finding.kind))
         why = stop and one_line(f"{_place(stop.file, stop.line)}: {stop.message}".removeprefix(": "))
@@ -158,15 +165,15 @@ class FullSizeReport:
         return list(groups.items())
 
 
-def _why_incomplete(job: Job, run: Run, measured: dict[str, Any]) -> Finding | None:
-    # Only the second step has the optimizer's state throughout.
-    if run.ending == "time" and (run.steps < min(2, job.steps) or not measured["peak"]):
-        places = (run.journals[0].last("out of time") or {}).get("places", [])
+def _limit_reached(job: Job, run: Run) -> Finding | None:
+    journal = run.journals[0]
+    if run.ending == "failed" and (entry := journal.last("large file")):
+        message = "The run ends at this large file, since a checkpoint of zeros would only fill the disk."
+        return Finding.at(entry["places"], job.backend, "not-simulated", "large-file", message)
+    if run.ending == "time":
+        places = (journal.last("out of time") or {}).get("places", [])
         message = f"The {job.timeout:g} s allowed ran out after {run.steps} optimizer steps."
         return Finding.at(places, job.backend, "not-simulated", "time", message)
-    if not measured["peak"]:
-        message = "The script put nothing on the device. Move the model and its data there."
-        return Finding.at([], job.backend, "not-simulated", "unused", message)
     return None
 
 

@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 from accel.rehearsal.full_size.kinds import KINDS
@@ -96,16 +96,16 @@ class Summary:
         return {"parts": parts, "holders": holders}
 
     def _series(self, start: int, end: int) -> tuple[list[dict[str, Any]], dict[str, int]]:
-        """The fullest moment of each equal stretch of the step, and each kind at its largest in the run."""
+        """The fullest moment of each equal stretch of the step, and each kind at its largest."""
         count = min(_POINTS, end - start)
         edges = [start + (end - start) * number // count for number in range(count + 1)]
-        moments = [
-            max(range(*edge), key=self._totals.__getitem__) for edge in zip(edges, edges[1:], strict=False)
-        ]
+        moments = [max(range(*edge), key=self._totals.__getitem__) for edge in pairwise(edges)]
         parts, largest, series = dict.fromkeys(KINDS, 0), dict.fromkeys(KINDS, 0), []
-        for moment, (block, change) in enumerate(self._changes):
+        for moment, (block, change) in enumerate(self._changes[:end]):
             kind = self._kind(block)
             parts[kind] += change
+            if moment == start:
+                largest = parts.copy()
             largest[kind] = max(largest[kind], parts[kind])
             if start <= moment <= moments[-1] and moments[bisect_left(moments, moment)] == moment:
                 series.append({"phase": self._phase_at(moment), "bytes": self._totals[moment], **parts})

@@ -1,10 +1,13 @@
 """Measures a script from inside its process."""
 
 import os
+import resource
+import signal
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -24,16 +27,26 @@ from accel.simulators import shapes_only
 from accel.simulators.callers import Place, callers, stack
 
 _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF")
-# These only move values, or take the ordinary path with stand-ins.
+_ACCEL, _TORCH = Path(accel.__file__).parent, Path(torch.__file__).parent
+_OURS = (f"{_ACCEL}/simulators/", __file__)
+# These only move values, or with stand-ins do what they do in an ordinary step.
 _KNOWN_READERS = (
-    f"{Path(torch.__file__).parent}/distributed/fsdp/",
-    f"{Path(accel.__file__).parent}/engines/",
+    f"{_ACCEL}/engines/",
+    *(f"{_TORCH}/{part}" for part in ("distributed/fsdp/", "amp/", "nn/modules/_functions.py")),
 )
+_PRINTERS = (f"{_TORCH}/_tensor_str.py", f"{_TORCH}/storage.py")
+_LARGE_TENSOR, _LARGEST_FILE = 2**20, 2**28
 _DECISION = "A condition here rests on values that were not computed. The real job may take another path."
 _COUNT = (
     "Whole numbers that were not computed are read here. Sizes made from them may differ in the real job."
 )
-_NUMBER = "Values that were not computed are read here. That is harmless if they are only logged."
+_NUMBER = "Values that were not computed are read here. That is harmless if they are only logged or saved."
+
+
+def _reader() -> str:
+    """The file of the code that has asked for values."""
+    files = (frame.f_code.co_filename for frame in stack())
+    return next((file for file in files if not file.startswith(_OURS)), "")
 
 
 class FullSizeWatcher(Watcher):
@@ -50,7 +63,9 @@ class FullSizeWatcher(Watcher):
         self._ledger = Ledger(hw.device_type)
         self._allocator = shapes_only.install(hw.name, self)
         self._roles, self._plans = Roles(self._ledger), planned.collect_plans()
-        self._peak, self._ranks, self._leader = 0, 1, 0
+        self._peak, self._ranks = 0, 1
+        self._updates: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        signal.signal(signal.SIGXFSZ, lambda *_: journal.write("large file", places=callers()))
         self._full_at: list[Place] | None = None
 
     def allocated(self, storage: UntypedStorage) -> None:
@@ -70,20 +85,25 @@ class FullSizeWatcher(Watcher):
         self._ledger.assign("communicated", buffers)
 
     def read(self, tensor: Tensor) -> None:
-        files = (frame.f_code.co_filename for frame in stack())
-        reader = next((file for file in files if "/simulators/" not in file and file != __file__), "")
+        if tensor.nbytes > _LARGE_TENSOR:
+            # A checkpoint may follow, whose zeros could fill the disk.
+            most = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
+            if most == resource.RLIM_INFINITY or most > _LARGEST_FILE:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (_LARGEST_FILE, most))
+        reader = _reader()
         if reader.startswith(_KNOWN_READERS):
             return
-        if tensor.dtype is torch.bool:
-            self.journal.report("not-simulated", "value-decides", _DECISION)
-        elif tensor.is_floating_point():
+        if tensor.is_floating_point() or reader in _PRINTERS:
             self.journal.report("not-simulated", "value-read", _NUMBER)
+        elif tensor.dtype is torch.bool:
+            self.journal.report("not-simulated", "value-decides", _DECISION)
         else:
             self.journal.report("not-simulated", "value-counts", _COUNT)
 
     def shaped_by_values(self, operator: str) -> None:
         message = f"The shape from {operator} rests on values that were not computed, and so may the peak."
-        self.journal.report("not-simulated", "value-shapes", message)
+        if not _reader().startswith((*_KNOWN_READERS, *_PRINTERS)):
+            self.journal.report("not-simulated", "value-shapes", message)
 
     def before_step(self, optimizer: Optimizer) -> None:
         self._ledger.begin("update")
@@ -94,8 +114,8 @@ class FullSizeWatcher(Watcher):
         # The script may reset the allocator's figure, or leave its group, before it ends.
         self._take_readings()
         # A step of several optimizers ends with the first of them.
-        self._leader = self._leader or id(optimizer)
-        if self._leader == id(optimizer):
+        self._updates[optimizer] = self._updates.get(optimizer, 0) + 1
+        if self._updates[optimizer] >= len(self._ledger.steps):
             self._ledger.end_step()
         else:
             self._ledger.begin("forward")

@@ -35,7 +35,7 @@ def why_not(simulator: str) -> str | None:
 
 
 def install(simulator: str, observer: Observer) -> Allocator:
-    """Once the simulator has loaded, and before any operator has run on it. It lasts as long as the process."""
+    """Call it before any operator has run on the loaded simulator. It lasts as long as the process."""
     vendor = startup.driver(simulator)
     driver = import_module(f"{vendor.__name__}.driver").install()
     vendor.stub().library.accel_allow_overdraft()

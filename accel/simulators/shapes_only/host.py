@@ -4,6 +4,8 @@ Large float tensors are left unwritten by the operators that initialise and upda
 operator computes as usual, on pages that read as zeros.
 """
 
+import ctypes
+import mmap
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +29,8 @@ _ARITHMETIC = (
 )
 # So many bytes of large tensors that are no parameters are still filled, since they may be a script's data.
 _ALLOWANCE = 2**28
+_LIBC = ctypes.CDLL(None)
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 
 
 def _is_large(tensor: Tensor) -> bool:
@@ -37,6 +41,21 @@ def _is_blank(tensor: Tensor) -> bool:
     return _is_large(tensor) and values.grade_of([tensor]) == values.BLANK
 
 
+def _leave_blank(tensor: Tensor) -> None:
+    """Trade its pages for zeros that count against no limit, or Linux would refuse a DataLoader its fork."""
+    storage = tensor.untyped_storage()
+    is_own = storage.resizable() and not storage.is_shared() and values.fills_storage(tensor)
+    if is_own and _is_large(tensor) and not _is_blank(tensor):
+        start, size = storage.data_ptr(), storage.nbytes()
+        head, tail = -start % mmap.PAGESIZE, (start + size) % mmap.PAGESIZE
+        access, kind = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        pages = ctypes.c_void_p(start + head), ctypes.c_size_t(size - head - tail)
+        _LIBC.mmap(*pages, access, kind | _MAP_FIXED | _MAP_NORESERVE, -1, ctypes.c_long(0))
+        ctypes.memset(start, 0, head)
+        ctypes.memset(start + size - tail, 0, tail)
+    values.lose(tensor, values.stand_in(tensor.dtype))
+
+
 class _Filler:
     def __init__(self) -> None:
         self._left = _ALLOWANCE
@@ -44,7 +63,7 @@ class _Filler:
     def __call__(self, kernel: Callable[..., Tensor], target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if _is_large(target):
             if target.requires_grad or target.nbytes > self._left or any(map(_is_blank, tensors_in(args))):
-                values.lose(target)
+                _leave_blank(target)
                 return target
             self._left -= target.nbytes
             if values.fills_storage(target):
@@ -80,10 +99,14 @@ def _arithmetic(qualified: str) -> Callable[..., Any]:
             return args[0] if overload._schema.returns else None
         like = overload(*tree_map_only(Tensor, to_meta, args), **kwargs)
         result = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=HOST)
-        values.lose(result, values.stand_in(result.dtype))
+        _leave_blank(result)
         return result
 
     return run
+
+
+def _has_out(qualified: str) -> bool:
+    return any(argument.is_out for argument in find_operator(qualified)._schema.arguments)
 
 
 def install(driver: VendorDriver) -> None:
@@ -95,6 +118,5 @@ def install(driver: VendorDriver) -> None:
             continue
         if name in _FILLS:
             wrap(driver, qualified, filler, "CPU")
-        elif name.removesuffix("_") in _ARITHMETIC:
-            if not any(argument.is_out for argument in find_operator(qualified)._schema.arguments):
-                wrap(driver, qualified, _arithmetic(qualified), "CPU")
+        elif name.removesuffix("_") in _ARITHMETIC and not _has_out(qualified):
+            wrap(driver, qualified, _arithmetic(qualified), "CPU")

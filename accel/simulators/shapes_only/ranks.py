@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from importlib import import_module
+from itertools import cycle
 from typing import Any
 from urllib.parse import parse_qs, urlparse
 
@@ -36,7 +37,10 @@ _KINDS = {
     **dict.fromkeys(("alltoall_", "alltoall_base_"), "all-to-all"),
     **dict.fromkeys(("gather_", "gather_into_tensor_"), "gather"),
     **dict.fromkeys(("recv_", "recv_any_source_"), "receive"),
-    **{"broadcast_": "broadcast", "reduce_": "reduce", "scatter_": "scatter", "send": "send"},
+    "broadcast_": "broadcast",
+    "reduce_": "reduce",
+    "scatter_": "scatter",
+    "send": "send",
 }
 _SUM = 0
 
@@ -62,11 +66,15 @@ class _NoTransport:
         return lambda *arguments: None
 
 
-class _LoneGloo(dist.ProcessGroupGloo):  # type: ignore[misc]
+def _leave_gloo_alone() -> None:
     """It waits for nobody. The process group above it has the true size."""
+    gloo: Any = dist.ProcessGroupGloo
+    connect = gloo.__init__
 
-    def __init__(self, store: Any, rank: int, size: int, *args: Any, **kwargs: Any) -> None:
-        super().__init__(dist.HashStore(), 0, 1, *args, **kwargs)
+    def start(backend: Any, store: Any, rank: int, size: int, *args: Any, **kwargs: Any) -> None:
+        connect(backend, dist.HashStore(), 0, 1, *args, **kwargs)
+
+    gloo.__init__ = start
 
 
 def _meet_nobody(url: str, **options: Any) -> Iterator[tuple[Any, int, int]]:
@@ -95,13 +103,13 @@ def _collective(qualified: str, observer: Observer) -> Callable[..., Any]:
         else:
             result = vendors(*args)
         sums = "reduce_op" in names and args[names.index("reduce_op")].op() == _SUM
-        _answer(kind, outputs, inputs, group.size(), group.size() if sums else 1)
+        _answer(kind, outputs, inputs, group.size() if sums else 1)
         return result
 
     return run
 
 
-def _answer(kind: str, outputs: list[Tensor], inputs: list[Tensor], ranks: int, factor: int) -> None:
+def _answer(kind: str, outputs: list[Tensor], inputs: list[Tensor], factor: int) -> None:
     """Give the outputs the values that equal ranks would."""
     if kind in ("send", "broadcast") or not outputs:
         return
@@ -114,40 +122,28 @@ def _answer(kind: str, outputs: list[Tensor], inputs: list[Tensor], ranks: int, 
         for tensor in outputs:
             values.lose(tensor, values.stand_in(tensor.dtype))
         return
-    if "gather" in kind and len(outputs) == ranks > 1 == len(inputs) and _copy_to_each(inputs[0], outputs):
-        sources = []
-    elif len(inputs) == len(outputs):
-        sources = inputs
-    else:
-        sources = [inputs[number % len(inputs) if "gather" in kind else 0] for number in range(len(outputs))]
-    for source, target in zip(sources, outputs, strict=False):
-        own, view = values.on_the_host(source).flatten(), values.on_the_host(target)
-        own = (
-            own.repeat(-(-view.numel() // len(own)))[: view.numel()]
-            if len(own)
-            else view.new_zeros(view.shape)
-        )
-        view.copy_((own if factor == 1 or own.dtype is torch.bool else own * factor).view(view.shape))
-    for target in outputs:
+    # A gather repeats its inputs, and a scatter takes the first rank's part.
+    for source, target in zip(cycle(inputs), outputs):
+        _repeat(source, target, factor)
         whole = values.fills_storage(target)
         values.set_grade(target, grade if whole else min(grade, values.grade_of([target])))
 
 
-def _copy_to_each(source: Tensor, targets: list[Tensor]) -> bool:
-    """The common case, made quick: accel's engines gather a few numbers from every rank for each block."""
-    size = source.nbytes
-    if not all(tensor.nbytes == size and tensor.is_contiguous() for tensor in (source, *targets)):
-        return False
-    for target in targets:
-        ctypes.memmove(target.data_ptr(), source.data_ptr(), size)
-    return True
+def _repeat(source: Tensor, target: Tensor, factor: int) -> None:
+    # The quick way, since accel's engines gather a few numbers from every rank for each block.
+    if factor == 1 and source.nbytes == target.nbytes and source.is_contiguous() and target.is_contiguous():
+        ctypes.memmove(target.data_ptr(), source.data_ptr(), source.nbytes)
+    elif source.numel():
+        own, count = values.on_the_host(source).flatten(), target.numel()
+        own = own.repeat(-(-count // len(own)))[:count].view(target.shape)
+        values.on_the_host(target).copy_(own if factor == 1 else own * factor)
 
 
 def install(driver: VendorDriver, stub: Stub, observer: Observer) -> None:
     stub.connect(_NoTransport())
     # In a larger group than this, torch waits for an id from several ranks.
     os.environ["TORCH_NCCL_RANKS_PER_ROOT"] = str(2**30)
-    dist.distributed_c10d.ProcessGroupGloo = _LoneGloo  # type: ignore[misc]
+    _leave_gloo_alone()
     handlers = import_module("torch.distributed.rendezvous")._rendezvous_handlers
     handlers.update(dict.fromkeys(handlers, _meet_nobody))
     for key in ("CPU", driver.key):

@@ -48,7 +48,7 @@ def on_the_host(tensor: Tensor) -> Tensor:
 
 
 def stand_in(dtype: torch.dtype, operator: str = "") -> int:
-    """A value that lets a training step go on: a finite loss, no overflow, a valid index, a count to divide by."""
+    """What lets a step go on: a finite loss, no overflow, a valid index, a count to divide by."""
     return int(is_float(dtype) or operator in ("all", "sum", "count_nonzero"))
 
 
