@@ -49,6 +49,7 @@ setup(
             "datasets",
             "hypothesis",
             "lightning",
+            "markdown-it-py",
             "mypy",
             "peft",
             "pytest",

@@ -37,6 +37,6 @@ def measured_plan(hardware: str, program: list[str]) -> tuple[dict[str, Any], st
         raise SettingsError(f"The script was not measured. {report.stopped_by} {command} tells more.")
     if not (plan := report.measured.get("plan")) or not report.steps:
         raise SettingsError(
-            f"The script trained nothing through accel.prepare, so it has no plan. {command} measures any script."
+            f"The script trained nothing through accel.prepare, so it has no plan. Use {command}."
         )
     return plan["json"], plan["text"]

@@ -190,8 +190,8 @@ def _judge(machine: Machine, backend: str, measured: dict[str, Any]) -> list[Fin
         found.append(Finding.at(measured["full_at"] or [], backend, "breaks", "out-of-memory", message))
     if measured["peak"] and measured["ranks"] != machine.world_size:
         message = (
-            f"The script's job has {measured['ranks']:,} of the {machine.world_size:,} ranks, and the figures "
-            "are for that. It was started as by torchrun, with the number in WORLD_SIZE."
+            f"The script's job has {measured['ranks']:,} of the {machine.world_size:,} ranks, and the "
+            "figures are for that. It was started as by torchrun, with the number in WORLD_SIZE."
         )
         found.append(Finding.at([], backend, "warning", "ranks", message))
     return found

@@ -1,8 +1,10 @@
 """Measures a script from inside its process."""
 
 import os
+import re
 import resource
 import signal
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -27,14 +29,15 @@ from accel.simulators import shapes_only
 from accel.simulators.callers import Place, callers, stack
 
 _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF")
-_ACCEL, _TORCH = Path(accel.__file__).parent, Path(torch.__file__).parent
+_ACCEL = Path(accel.__file__).parent
 _OURS = (f"{_ACCEL}/simulators/", __file__)
 # These only move values, or with stand-ins do what they do in an ordinary step.
-_KNOWN_READERS = (
-    f"{_ACCEL}/engines/",
-    *(f"{_TORCH}/{part}" for part in ("distributed/fsdp/", "amp/", "nn/modules/_functions.py")),
+_KNOWN_READERS = re.compile(
+    rf"^{re.escape(str(_ACCEL))}/engines/|/torch(_npu/npu)?/(amp/|distributed/fsdp/|nn/modules/_functions)"
 )
-_PRINTERS = (f"{_TORCH}/_tensor_str.py", f"{_TORCH}/storage.py")
+_PRINTERS = re.compile(r"/torch(_npu/utils)?/(_tensor_str|storage)\.py")
+# The vendors' process groups look for finished collectives up to a second apart.
+_WATCHDOG_SECONDS = 1.2
 _LARGE_TENSOR, _LARGEST_FILE = 2**20, 2**28
 _DECISION = "A condition here rests on values that were not computed. The real job may take another path."
 _COUNT = (
@@ -91,9 +94,9 @@ class FullSizeWatcher(Watcher):
             if most == resource.RLIM_INFINITY or most > _LARGEST_FILE:
                 resource.setrlimit(resource.RLIMIT_FSIZE, (_LARGEST_FILE, most))
         reader = _reader()
-        if reader.startswith(_KNOWN_READERS):
+        if _KNOWN_READERS.search(reader):
             return
-        if tensor.is_floating_point() or reader in _PRINTERS:
+        if tensor.is_floating_point() or _PRINTERS.search(reader):
             self.journal.report("not-simulated", "value-read", _NUMBER)
         elif tensor.dtype is torch.bool:
             self.journal.report("not-simulated", "value-decides", _DECISION)
@@ -102,7 +105,7 @@ class FullSizeWatcher(Watcher):
 
     def shaped_by_values(self, operator: str) -> None:
         message = f"The shape from {operator} rests on values that were not computed, and so may the peak."
-        if not _reader().startswith((*_KNOWN_READERS, *_PRINTERS)):
+        if not any(readers.search(_reader()) for readers in (_KNOWN_READERS, _PRINTERS)):
             self.journal.report("not-simulated", "value-shapes", message)
 
     def before_step(self, optimizer: Optimizer) -> None:
@@ -117,6 +120,9 @@ class FullSizeWatcher(Watcher):
         self._updates[optimizer] = self._updates.get(optimizer, 0) + 1
         if self._updates[optimizer] >= len(self._ledger.steps):
             self._ledger.end_step()
+            if len(self._ledger.steps) == 2 and self._ranks > 1:
+                # A real step leaves time for that, so DDP's first buckets are gone when it makes new ones.
+                time.sleep(_WATCHDOG_SECONDS)
         else:
             self._ledger.begin("forward")
 

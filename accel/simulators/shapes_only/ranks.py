@@ -43,6 +43,7 @@ _KINDS = {
     "send": "send",
 }
 _SUM = 0
+_last_sent: dict[tuple[torch.dtype, torch.Size], Tensor] = {}
 
 
 class _NoTransport:
@@ -111,9 +112,17 @@ def _collective(qualified: str, observer: Observer) -> Callable[..., Any]:
 
 def _answer(kind: str, outputs: list[Tensor], inputs: list[Tensor], factor: int) -> None:
     """Give the outputs the values that equal ranks would."""
+    if kind == "send":
+        for tensor in inputs:
+            if not values.is_float(tensor.dtype) and values.is_small(tensor) and values.grade_of([tensor]):
+                _last_sent[tensor.dtype, tensor.shape] = values.on_the_host(tensor).clone()
     if kind in ("send", "broadcast") or not outputs:
         return
-    grade = values.BLANK if kind == "receive" else values.grade_of(inputs)
+    if kind == "receive":
+        # A pipeline's stages swap the shapes of what they will pass, which are alike both ways.
+        echo = _last_sent.get((outputs[0].dtype, outputs[0].shape))
+        inputs = [] if echo is None else [echo]
+    grade = values.grade_of(inputs)
     elements = max(sum(tensor.numel() for tensor in side) for side in (inputs, outputs))
     most = values.MOST_FLOATS if values.is_float(outputs[0].dtype) else values.MOST_INTEGERS
     # Pickled objects travel as bytes, and are no use in part.
