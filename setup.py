@@ -57,6 +57,7 @@ setup(
             "lightning",
             "mkdocs>=1.6,<2",
             "mkdocstrings-python",
+            "markdown-it-py",
             "mypy",
             "peft",
             "pytest",

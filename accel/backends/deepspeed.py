@@ -74,11 +74,15 @@ def load(device_type: str) -> ModuleType:
             f"DeepSpeed was already imported for {driving}, and accel runs on {device_type}. "
             f"Set DS_ACCELERATOR={device_type} before the script starts."
         )
-    # Its shared-memory collective serves inference only, and takes over a minute to compile.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    skip_compiling_collectives()
     # It calls collectives by names that torch has deprecated, which would print at every layer.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     return deepspeed
+
+
+def skip_compiling_collectives() -> None:
+    """Its shared-memory collective serves inference only, and takes over a minute to compile."""
+    getattr(sys.modules["deepspeed"].ops, "__compatible_ops__", {})["deepspeed_shm_comm"] = False
 
 
 def fused_optimizer(

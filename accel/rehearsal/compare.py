@@ -143,6 +143,16 @@ class Comparison:
                 worst = max(worst, error)
 
 
+def first_untrained(values: Sequence[Value], reference: Sequence[Value]) -> Value | None:
+    """The gradient of a weight that only the reference updates, where both runs update the others."""
+    own, theirs = (
+        {each.identity for each in trace if each.kind == "update"} for trace in (values, reference)
+    )
+    missing = theirs - own if own and own < theirs else set()
+    first_step = (each for each in reference if each.kind == "weight gradient" and not each.step)
+    return next((each for each in first_step if each.identity in missing), None)
+
+
 def _error(value: Value, other: Value, floor: float) -> float:
     mine, theirs = value.summary, other.summary
     if math.prod(mine.shape) != math.prod(theirs.shape) or mine.extreme != theirs.extreme:

@@ -1,7 +1,7 @@
 """One thing that a rehearsal has found."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 # Worst first, each with its heading in a report.
@@ -28,6 +28,10 @@ class Finding:
     count: int = 1
     # The line of a library that the user's line led to, as "file:line".
     within: str | None = None
+
+    def identity(self) -> "Finding":
+        """The same for repeats. The message of a break may differ by a shape or a rank."""
+        return replace(self, count=1, message="" if self.kind == "breaks" else self.message)
 
     @classmethod
     def at(

@@ -36,7 +36,7 @@ class JournalWriter:
     def report(self, kind: str, rule: str, message: str, places: list[Place] | None = None) -> None:
         """A finding at `places`, as `callers` gives them, or else at the running line. Repeats add up."""
         finding = Finding.at(callers() if places is None else places, self.backend, kind, rule, message)
-        finding = self._first.setdefault(replace(finding, message=""), finding)
+        finding = self._first.setdefault(finding.identity(), finding)
         self._counts[finding] += 1
         if self._counts[finding] == 1:
             self.write("finding", **asdict(finding))

@@ -72,7 +72,7 @@ class Run:
         if self.ending == "failed":
             # One rank's end breaks the others' collectives, so the earliest is the cause.
             first = Finding(**min(failures, key=lambda entry: entry["time"])["finding"])
-            said = self.output.strip().rpartition("\n")[2][-300:]
+            said = _last_line(self.output)
             if first.rule == "exit" and said:
                 first = Finding(**asdict(first) | {"message": f"{first.message} Its last output: {said}"})
             found.append(first)
@@ -112,11 +112,12 @@ def run_script(job: Job, should_stop: Callable[[list[Journal]], object] = lambda
         try:
             ending, seconds = _await_ending(job, read, lambda: supervisor.poll() is None, should_stop)
         finally:
-            _end(supervisor)
+            end_process_tree(supervisor)
+            supervisor.communicate()
         said = _tail(scratch / "output")
         refusals = [entry["message"] for journal in read() for entry in journal.all("unusable")]
         if refusals or ending == "unusable":
-            last_line = said.strip().rpartition("\n")[2]
+            last_line = _last_line(said)
             raise BackendError(refusals[0] if refusals else f"{job.backend} did not start: {last_line}")
         return Run(read(), ending, seconds, (scratch / "protection").read_text("utf-8"), said)
 
@@ -177,14 +178,18 @@ def _environment(job: Job) -> dict[str, str]:
     return {name: value for name, value in {**variables, **job.environment}.items() if value is not None}
 
 
-def _end(supervisor: psutil.Popen) -> None:
+def end_process_tree(supervisor: psutil.Process) -> None:
     with suppress(psutil.NoSuchProcess):
         for child in supervisor.children(recursive=True):
             with suppress(psutil.NoSuchProcess):
                 child.kill()
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(supervisor.pid, signal.SIGKILL)
-    supervisor.communicate()
+
+
+def _last_line(output: str) -> str:
+    """torch_npu adds a line of its own after every error."""
+    return output.partition("\n[ERROR]")[0].strip().rpartition("\n")[2][-300:]
 
 
 def _tail(path: Path, size: int = 8000) -> str:

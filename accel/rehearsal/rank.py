@@ -14,10 +14,12 @@ from dataclasses import asdict
 from functools import partial, wraps
 from importlib import import_module
 from multiprocessing import spawn
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import accel
+from accel.backends.deepspeed import skip_compiling_collectives
 from accel.backends.selection import SIMULATORS
 from accel.errors import BackendError
 from accel.rehearsal.findings import Finding
@@ -26,6 +28,7 @@ from accel.rehearsal.process import read_job
 from accel.rehearsal.scratch_copy import Guard
 from accel.simulators import startup
 from accel.simulators.callers import Place, callers, is_users
+from accel.simulators.imports import AfterImport
 from accel.simulators.packages import cache_folder
 
 if TYPE_CHECKING:
@@ -35,7 +38,7 @@ if TYPE_CHECKING:
     from accel.backends.redirect import Redirection
 
 COPY_FOLDER = "copy"
-_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "TORCH_EXTENSIONS_DIR")
+_LONGEST_MESSAGE = 600
 
 
 class Watcher:
@@ -60,8 +63,16 @@ class Watcher:
 
 def caches() -> list[Path]:
     """Downloads and compiled kernels stay, or every run would make them again."""
-    folders = [os.environ.get("XDG_CACHE_HOME") or "~/.cache", *map(os.environ.get, _CACHE_VARIABLES)]
-    found = {Path(folder).expanduser().resolve() for folder in (*folders, cache_folder().parent) if folder}
+    setting = os.environ.get
+    home = setting("XDG_CACHE_HOME") or "~/.cache"
+    hugging_face = setting("HF_HOME") or f"{home}/huggingface"
+    folders = (
+        cache_folder().parent,
+        setting("HF_HUB_CACHE") or f"{hugging_face}/hub",
+        setting("HF_DATASETS_CACHE") or f"{hugging_face}/datasets",
+        f"{setting('TORCH_HOME') or home + '/torch'}/hub",
+    )
+    found = {Path(folder).expanduser().resolve() for folder in folders}
     found = {folder for folder in found if not Path.cwd().is_relative_to(folder)}
     return sorted(folder for folder in found if not found & set(folder.parents))
 
@@ -92,6 +103,7 @@ class _Rehearsal:
         if (scratch / COPY_FOLDER).exists():
             Guard([scratch, *caches()]).install()
         hw = self._load_backend()
+        AfterImport("deepspeed", skip_compiling_collectives)
         self._journal.backend = hw.name
 
         module, _, class_name = self.job.watcher.partition(":")
@@ -197,7 +209,16 @@ def _describe(error: BaseException) -> tuple[str, str, str]:
         return "breaks", "exit", f"The script exited with {error.code!r}."
     if rule := getattr(error, "broken_rule", None):
         return "not-simulated" if rule == "not-simulated" else "breaks", rule, error.explanation  # type: ignore[attr-defined]
-    said = f"{type(error).__name__}: {str(error).partition('[ERROR]')[0].strip()[:600]}".removesuffix(": ")
+    text = str(error).partition("[ERROR]")[0].strip()
+    if len(text) > _LONGEST_MESSAGE:
+        # A DataLoader's error holds its worker's traceback, and ends with the cause.
+        text = f"{text[: _LONGEST_MESSAGE // 2]} … {text[-_LONGEST_MESSAGE // 2 :]}"
+    said = f"{type(error).__name__}: {text}".removesuffix(": ")
+    if isinstance(error, ImportError):
+        from accel.rehearsal.watching.substitutes import ADVICE
+
+        if advice := ADVICE.get(str(error.name).partition(".")[0]):
+            return "breaks", "import", f"{said}. It needs CUDA. {advice}"
     if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EOVERFLOW, errno.EXDEV):
         return "not-simulated", "protected", f"The protection of your files stopped the script. {said}"
     if isinstance(error, (KeyError, ValueError)) and "RANK" in str(error) and "RANK" not in os.environ:
@@ -225,4 +246,10 @@ def _watch_spawned_process(folder: str, name: str) -> None:
     def watched(function: Callable[..., object], *args: Any) -> None:
         wrap(lambda *given: rehearsal.run(partial(function, *given)), *args)
 
-    spawning._wrap = watched
+    bootstrap = BaseProcess._bootstrap  # type: ignore[attr-defined]
+
+    def start(process: Any, *args: Any, **kwargs: Any) -> int:
+        process.run = partial(rehearsal.run, process.run)
+        return bootstrap(process, *args, **kwargs)
+
+    spawning._wrap, BaseProcess._bootstrap = watched, start  # type: ignore[attr-defined]

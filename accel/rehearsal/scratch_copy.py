@@ -14,11 +14,12 @@ from typing import Any
 from accel.simulators.imports import AfterImport
 
 DESCRIPTION = (
-    "The script ran in a scratch copy of the working folder, since {cause}. Outside it and caches "
-    "({caches}), writes by Python's files, torch.save and safetensors were refused. Other compiled "
-    "libraries, other programs and the network were not held back."
+    "The script ran in a scratch copy of the working folder, since {cause}. Your files were guarded against "
+    "Python's file functions, torch and safetensors, except in caches ({caches}). Other compiled libraries "
+    "and other programs could reach files outside the folder, and large ones in it. The network was not blocked."
 )
 
+_LARGEST_COPY, _MOST_COPIED = 64 * 2**20, 512 * 2**20
 # Past this many, folders are linked whole and cannot be written in.
 _MOST_ENTRIES = 20_000
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -31,12 +32,12 @@ _ENTRY_EVENTS = {
     "os.symlink": [(1, 2)],
     "os.link": [(0, 2), (1, 3)],
 }
-_CONTENT_EVENTS = ("os.truncate", "os.chmod", "os.utime")
+_CONTENT_EVENTS = ("os.truncate", "os.chmod", "os.utime", "sqlite3.connect")
 
 
 def make(original: Path, copy: Path) -> None:
-    """Real folders that hold links to the files. `Guard` swaps a link for a copy before it is written."""
-    waiting, entries = deque([Path()]), 0
+    """Large files are links, which `Guard` swaps for copies before they are written."""
+    waiting, entries, copied = deque([Path()]), 0, 0
     while waiting:
         folder = waiting.popleft()
         (copy / folder).mkdir()
@@ -46,8 +47,15 @@ def make(original: Path, copy: Path) -> None:
                 whole = entries > _MOST_ENTRIES or copy.is_relative_to(entry.path) or entry.name[0] == "."
                 if entry.is_dir(follow_symlinks=False) and not whole:
                     waiting.append(folder / entry.name)
+                elif _is_small(entry) and copied < _MOST_COPIED:
+                    copied += os.path.getsize(shutil.copy2(entry.path, copy / folder / entry.name))
                 else:
                     (copy / folder / entry.name).symlink_to(entry.path)
+
+
+def _is_small(entry: os.DirEntry[str]) -> bool:
+    is_readable_file = entry.is_file(follow_symlinks=False) and os.access(entry.path, os.R_OK)
+    return is_readable_file and entry.stat().st_size <= _LARGEST_COPY
 
 
 class Guard:
@@ -64,6 +72,8 @@ class Guard:
     def _guard_torch(self) -> None:
         writer = sys.modules["torch"].serialization._open_zipfile_writer_file
         writer.__init__ = self._guarded(writer.__init__)
+        scripted = sys.modules["torch"].jit.RecursiveScriptModule
+        scripted.save = self._guarded(scripted.save)
 
     def _guard_safetensors(self) -> None:
         library: Any = sys.modules["safetensors"]
@@ -71,9 +81,9 @@ class Guard:
 
     def _guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
-        def write(first: Any, filename: Any, *args: Any, **options: Any) -> Any:
-            self._before_writing(filename, keep_content=False)
-            return function(first, filename, *args, **options)
+        def write(*args: Any, **options: Any) -> Any:
+            self._before_writing(args[1] if args[1:] else options.get("filename", options.get("f")), False)
+            return function(*args, **options)
 
         return write
 

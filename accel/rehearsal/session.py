@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 
 from accel.backends.selection import SIMULATORS
-from accel.rehearsal.compare import Comparison, Difference
+from accel.rehearsal.compare import Comparison, Difference, first_untrained
 from accel.rehearsal.findings import Finding
 from accel.rehearsal.journal import Entry
 from accel.rehearsal.markup import short_path
-from accel.rehearsal.mismatch import find_deadlock, find_mismatch
+from accel.rehearsal.mismatch import find_deadlock, find_mismatch, is_held_up
 from accel.rehearsal.process import Job, Run, run_script
 from accel.rehearsal.recording import Recording
 from accel.rehearsal.report import Outcome, Report
@@ -50,7 +50,7 @@ class _Rehearsed:
         job = Job(
             request.program, backend, _WATCHER, request.steps, request.timeout, {}, request.nproc, environment
         )
-        self.run: Run = run_script(job, find_mismatch)
+        self.run: Run = run_script(job, lambda journals: find_mismatch(journals) or is_held_up(journals))
         self.facts = self.entries("start")[0]
         self.backend = self.facts["backend"]
         self.traces = {
@@ -60,7 +60,7 @@ class _Rehearsed:
         }
         mismatch = find_mismatch(self.run.journals) or find_deadlock(self.run.journals)
         # A mismatch also crashes some transports, which is no second fault.
-        self.ending = "failed" if mismatch else self.run.ending
+        self.ending = "failed" if mismatch else self.run.ending.replace("stopped", "steps")
         self.findings = self.run.findings()
         if mismatch:
             self.findings = [*replace(self.run, ending="stopped").findings(), mismatch]
@@ -103,6 +103,7 @@ def rehearse(request: Request, say: Callable[[str], None]) -> tuple[Report, Reco
         elif run is not reference:
             _compare(run, reference.traces, reference.backend, partial(repeat, reference))
             _check_redirections(run, reference)
+            _check_that_it_trains(run, reference)
         _note_limits(run, request)
     # Where all cards part from the CPU, as by shuffling only on a card, they may still part from each other.
     parted = [run for run in runs if any(finding.rule == "values" for finding in run.findings)]
@@ -110,7 +111,9 @@ def rehearse(request: Request, say: Callable[[str], None]) -> tuple[Report, Reco
         _compare(run, parted[0].traces, parted[0].backend, partial(repeat, parted[0]))
     if request.adds_reference and any(run.ending != "failed" for run in runs[1:]):
         runs[0].findings = [
-            _as_lost_reference(finding) for finding in runs[0].findings if finding.kind == "breaks"
+            _as_lost_reference(finding)
+            for finding in runs[0].findings
+            if finding.kind == "breaks" or finding.rule == "time"
         ]
     first = runs[0]
     recording = Recording(first.backend, first.facts["hardware"], request.steps, request.nproc, first.traces)
@@ -125,6 +128,12 @@ def _compare(
     run.compared = 0
     for process in sorted(run.traces.keys() & reference.keys()):
         run.compared_with = name
+        if untrained := first_untrained(run.traces[process], reference[process]):
+            message = (
+                f"{untrained.identity} trains on {name} and not here. A Parameter that is moved with .to() "
+                "becomes a plain tensor: move the module, or create the Parameter on the device."
+            )
+            return run.add("differs", "values", message, _place(untrained))
         comparison = Comparison(run.traces[process], reference[process])
         run.compared += comparison.compared
         if comparison.first_difference(failed_own_check):
@@ -194,6 +203,20 @@ def _check_redirections(run: _Rehearsed, reference: _Rehearsed) -> None:
             run.add("breaks", "cuda", message, [entry["place"]])
 
 
+def _check_that_it_trains(run: _Rehearsed, reference: _Rehearsed) -> None:
+    if (
+        run.backend != REFERENCE
+        and run.ending == "finished"
+        and not run.run.steps
+        and reference.run.steps > 1
+    ):
+        message = (
+            f"The script ends without a training step, and takes {reference.run.steps} on {reference.backend}. "
+            "Look for an early exit, or an `except` that skips every batch."
+        )
+        run.add("differs", "steps", message)
+
+
 def _note_limits(run: _Rehearsed, request: Request) -> None:
     if run.ending == "time":
         places = next((entry["places"] for entry in run.entries("out of time")), [])
@@ -244,5 +267,5 @@ def _report(request: Request, runs: list[_Rehearsed]) -> Report:
         )
         # Ranks find the same things. The count is that of the rank with the most.
         for finding in sorted(run.findings, key=lambda finding: finding.count):
-            findings[finding.backend, finding.kind, finding.rule, finding.file, finding.line] = finding
+            findings[finding.identity()] = finding
     return Report(list(request.program), outcomes, list(findings.values()), runs[0].run.protection)

@@ -1,5 +1,6 @@
 """The process above a rehearsal's ranks. It protects the user's files, starts the ranks and sees them end."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -9,14 +10,25 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from accel.rehearsal import overlay, scratch_copy
 from accel.rehearsal.journal import Journal, JournalWriter
-from accel.rehearsal.process import python_command, read_job
+from accel.rehearsal.process import end_process_tree, python_command, read_job
 from accel.rehearsal.rank import COPY_FOLDER, caches, write_failure
 from accel.simulators import startup
 
 # Set it to 0 to use the scratch copy, where a file system misbehaves under an overlay.
 OVERLAY_VARIABLE = "ACCEL_REHEARSE_OVERLAY"
+# Libraries write here as they are imported, which the scratch copy's guard would refuse.
+_OTHER_CACHES = (
+    "TORCH_EXTENSIONS_DIR",
+    "TRITON_CACHE_DIR",
+    "MPLCONFIGDIR",
+    "HF_MODULES_CACHE",
+    "HF_XET_CACHE",
+)
+_ADOPT_ORPHANS = 36
 
 
 def main(folder: str) -> None:
@@ -25,10 +37,13 @@ def main(folder: str) -> None:
     job = read_job(scratch)
     script = job.program[0] if job.program[0] == "-m" else os.path.abspath(job.program[0])
     (scratch / "protection").write_text(_protect(scratch), "utf-8", errors="replace")
+    if sys.platform == "linux":
+        # So that a process whose parent has ended is still found below this one.
+        ctypes.CDLL(None).prctl(_ADOPT_ORPHANS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     for rank in range(job.nproc or 1):
         threading.Thread(target=_run_rank, args=(scratch, script, rank), daemon=True).start()
     sys.stdin.read()
-    os.killpg(0, signal.SIGKILL)
+    end_process_tree(psutil.Process())
 
 
 def _protect(scratch: Path) -> str:
@@ -48,6 +63,7 @@ def _protect(scratch: Path) -> str:
     scratch_copy.make(Path.cwd(), scratch / COPY_FOLDER)
     os.chdir(scratch / COPY_FOLDER)
     os.environ["PWD"] = os.getcwd()
+    os.environ.update({name: str(scratch / "tmp" / name) for name in _OTHER_CACHES})
     return scratch_copy.DESCRIPTION.format(cause=cause, caches=names)
 
 

@@ -20,6 +20,7 @@ assert torch.load("best.pt") == 1
 save_file({"a": torch.ones(1)}, "best.safetensors")
 open("log.txt", "a").write(" more")
 assert open("log.txt").read() == "log more"
+os.system("echo new > log.txt")
 shutil.rmtree("data")
 os.makedirs("new/folder")
 torch.save(torch.ones(1), sys.argv[1])
@@ -65,7 +66,7 @@ def test_the_users_files_are_never_changed(rehearse, script, tmp_path, monkeypat
 def test_a_script_that_never_ends_is_stopped_with_all_that_it_started(rehearse, script):
     script.write_text(
         "import subprocess, sys, time\n"
-        "subprocess.Popen([sys.executable, '-c', 'while 1: pass', __file__], start_new_session=True)\n"
+        "subprocess.run(['sh', '-c', 'tail -f \"$0\" &', __file__], start_new_session=True)\n"
         "while True: time.sleep(0.1)\n"
     )
     report = rehearse("--timeout", 1, script)
@@ -115,6 +116,31 @@ def test_a_collective_that_another_rank_never_reaches_is_reported(rehearse):
     assert (
         finding["line"] == line_of(SCRIPTS / "ranks.py", "# stray") and "never reaches" in finding["message"]
     )
+
+
+def test_a_rank_that_waits_for_one_at_its_step_limit_is_no_fault(rehearse, script):
+    script.write_text(
+        "import torch, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "weight = torch.ones(2)\n"
+        "optimizer = torch.optim.SGD([weight], 0.1)\n"
+        "while True:\n"
+        "    if dist.get_rank() == 0: optimizer.step()\n"
+        "    dist.broadcast(weight, 0)\n"
+    )
+    report = rehearse("--nproc", 2, script)
+    assert (report.code, report.findings, report.backends[0]["ending"]) == (0, [], "steps")
+
+
+def test_an_error_in_a_spawned_process_is_found_although_its_parent_ignores_it(rehearse, script):
+    script.write_text(
+        "import multiprocessing\n"
+        "def train(): 1 / 0\n"
+        "if __name__ == '__main__':\n"
+        "    process = multiprocessing.get_context('spawn').Process(target=train)\n"
+        "    process.start(), process.join()\n"
+    )
+    assert [(each["kind"], each["line"]) for each in rehearse(script).findings] == [("breaks", 2)]
 
 
 def test_a_script_that_does_not_repeat_itself_is_not_said_to_differ(rehearse, script, tmp_path):

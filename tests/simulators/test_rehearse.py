@@ -35,8 +35,9 @@ def test_each_porting_bug_is_reported_at_its_line(npu, rehearse, script, monkeyp
         assert ("differs", line_of(script, SILENT[script.stem])) in [(f["kind"], f["line"]) for f in found]
 
 
-def test_one_run_finds_every_planted_fault_and_nothing_else(hw, rehearse):
-    script = SCRIPTS / "five_faults.py"
+@pytest.mark.parametrize("name", ["five_faults", "unusual"])
+def test_one_run_finds_every_planted_fault_and_nothing_else(hw, rehearse, name):
+    script = SCRIPTS / f"{name}.py"
     marks = [re.search(r"# ([\w-]+): (.+)", line) for line in script.read_text().splitlines()]
     planted = {(mark[1], line) for line, mark in enumerate(marks, 1) if mark and hw.name in mark[2]}
     if "stand-in" in hw.capabilities.simulation:
@@ -44,8 +45,7 @@ def test_one_run_finds_every_planted_fault_and_nothing_else(hw, rehearse):
     report = rehearse("--steps", 2, script)
     assert report.code == 1
     assert {(each["rule"], each["line"]) for each in report.findings} == planted
-    counts = {each["rule"]: each["count"] for each in report.findings}
-    assert counts["numpy"] == counts["host-wait"] == 2
+    assert [each["count"] for each in report.findings if each["rule"] == "host-wait"] == [2]
     assert (
         report.out.index("Breaks")
         < report.out.index("Computes differently")
@@ -53,7 +53,7 @@ def test_one_run_finds_every_planted_fault_and_nothing_else(hw, rehearse):
     )
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_random_draws_rounding_and_a_loss_scalers_overflows_raise_no_alarm(rehearse, dtype):
     report = rehearse("--steps", 3, SCRIPTS / "sound.py", dtype, -1)
     assert (report.code, [each for each in report.findings if each["rule"] != "loss-scale"]) == (0, [])

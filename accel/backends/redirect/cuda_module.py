@@ -24,6 +24,8 @@ def redirect_cuda_module(patches: Patches, target: Target) -> None:
 
     replacements |= dict.fromkeys(("CUDAGraph", "graph", "make_graphed_callables"), refuse_graphs)
     patches.overlay(torch.cuda, {**replacements, **tensor_types(target)})
+    for module in (torch.cuda.random, torch.cuda.memory):
+        patches.overlay(module, replacements)
     markers = dict.fromkeys(("range_push", "range_pop", "range_start", "range_end", "mark"), _nothing)
     patches.overlay(torch.cuda.nvtx, {**markers, "range": contextmanager(_empty_block)})
 
@@ -132,9 +134,8 @@ def _random(target: Target) -> dict[str, Any]:
             set_state(state, index)
 
     def seed_all(seed: int) -> None:
-        for index in range(hw.device_count()):
-            with _on(target, index):
-                hw.seed_device(seed)
+        # The vendor's own selects no device, so it also works in a DataLoader's forked worker.
+        getattr(getattr(torch, hw.device_type, None), "manual_seed_all", hw.seed_device)(seed)
 
     return {
         "manual_seed": hw.seed_device,

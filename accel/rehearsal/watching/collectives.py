@@ -17,8 +17,14 @@ _KINDS = {
     "alltoall": "all_to_all",
     **{name: name for name in ("broadcast", "barrier", "reduce", "gather", "scatter")},
 }
-# In the others, ranks may rightly give tensors of different sizes.
-_SAME_SIZE = ("all_reduce", "broadcast", "reduce")
+# The arguments whose total size must be the same on all ranks. In other collectives it may rightly differ.
+_SIZED_BY = {
+    "all_reduce": "",
+    "broadcast": "",
+    "reduce": "",
+    "all_gather": "output",
+    "reduce_scatter": "input",
+}
 
 
 def note_collective(journal: JournalWriter, operator: Any, args: Any, kwargs: Any) -> None:
@@ -27,8 +33,7 @@ def note_collective(journal: JournalWriter, operator: Any, args: Any, kwargs: An
     given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
     if kind is None or (group := _group_of(given)) is None or group.size() < 2:
         return
-    tensors = tensors_in(given)
-    if kind in _SAME_SIZE and tensors:
+    if tensors := tensors_in([given[name] for name in given if _SIZED_BY.get(kind, "-") in name]):
         dtype = str(tensors[0].dtype).removeprefix("torch.")
         kind += f" of {sum(tensor.numel() for tensor in tensors):,} {dtype}"
     if "root_rank" in given:

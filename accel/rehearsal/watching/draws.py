@@ -17,7 +17,7 @@ from accel.simulators import attention
 
 _HALVES = (torch.float16, torch.bfloat16)
 # Their draws happen inside a kernel.
-_FUSED = ("attention", "rnn", "lstm", "gru", "cudnn", "sdp", "rrelu")
+_FUSED = ("attention", "rnn", "lstm", "gru", "cudnn", "sdp")
 # Where a device's generator is left, so that seeding it again can be noticed.
 _SEEN = 4
 
@@ -46,7 +46,7 @@ class Draws:
     def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         tensors = tensors_in((args, kwargs))
         device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
-        if device.type == "meta" or "out" in kwargs:
+        if device.type == "meta":
             return operator(*args, **kwargs)
         if kwargs.get("generator") is not None:
             kwargs = {
@@ -59,6 +59,8 @@ class Draws:
         if operator is torch.ops.aten.bernoulli_.float:
             chance = args[1] if args[1:] else 0.5
             return args[0].copy_(_kept(args[0], 1 - chance, kwargs.get("generator")))
+        if "rrelu" in operator.__name__:
+            return _leak_at_random(operator, *args)
         return _draw_on_host(operator, args, kwargs, device, tensors)
 
     def _on_host(self, generator: Any, device: torch.device, operator: Any, args: Any, kwargs: Any) -> Any:
@@ -86,6 +88,20 @@ def _kept(like: Tensor, dropout: float, generator: torch.Generator | None) -> Te
     return attention.dropout_mask(like.shape, dropout, _new_seed(generator))
 
 
+def _leak_at_random(
+    operator: Any,
+    x: Tensor,
+    slopes: Tensor,
+    lower: float = 1 / 8,
+    upper: float = 1 / 3,
+    training: bool = False,
+) -> Tensor:
+    if not training:
+        return operator(x, slopes, lower, upper)
+    slopes.copy_(torch.empty(x.shape, device="cpu").uniform_(lower, upper)).masked_fill_(x > 0, 1)
+    return x.mul_(slopes) if operator.overloadpacket.__name__.endswith("_") else x * slopes
+
+
 def _draw_on_host(operator: Any, args: Any, kwargs: Any, device: torch.device, tensors: list[Tensor]) -> Any:
     """In fp32 and in order, since autocast and kernels give the backends different dtypes and strides."""
 
@@ -100,6 +116,8 @@ def _draw_on_host(operator: Any, args: Any, kwargs: Any, device: torch.device, t
     if dtype in _HALVES and kwargs.get("dtype"):
         host_kwargs["dtype"] = torch.float32
     result = operator(*host_args, **host_kwargs)
+    if "out" in kwargs:
+        return kwargs["out"].resize_(result.shape).copy_(result)
     if operator._schema.is_mutable:
         return args[0] if result is args[0] else args[0].copy_(result)
 

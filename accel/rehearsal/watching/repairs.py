@@ -32,7 +32,7 @@ class Repairs:
 
     def note(self, error: Exception) -> bool:
         """Report it and return True, unless the caller is trying the device out and will catch it."""
-        if expects(direct_caller(), type(error)):
+        if _is_probe(error):
             return False
         rule = _rule_of(error) or "error"
         message = getattr(error, "explanation", None) or str(error).partition("\n")[0]
@@ -47,7 +47,7 @@ class Repairs:
             return function(*call[0], **call[1])
         except RuntimeError as error:
             rule = _rule_of(error)
-            if not tries or not rule or expects(direct_caller(), type(error)):
+            if not tries or not rule or _is_probe(error):
                 raise
             try:
                 result = self._repaired(rule, function, call, tries - 1)
@@ -71,6 +71,11 @@ class Repairs:
             result = function(*args, **kwargs)
             return call[0][0].copy_(args[0]) if writes_first else _moved(result, self._hw.device)
         raise LookupError(rule)
+
+
+def _is_probe(error: Exception) -> bool:
+    """Nobody tries out a misplaced tensor. A `try` around one is for other errors, and would hide it."""
+    return _rule_of(error) != "host-tensor" and expects(direct_caller(), type(error))
 
 
 def _rule_of(error: Exception) -> str | None:

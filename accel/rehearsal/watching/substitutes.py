@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,7 @@ ADVICE = {
     "xformers": _ATTENTION,
     "triton": "Write the kernel in PyTorch or take one of accel.ops, or port it to triton-ascend.",
     "transformer_engine": "Use torch.nn's layers under bf16 autocast.",
+    **dict.fromkeys(("mamba_ssm", "causal_conv1d"), "Use the plain PyTorch path of Transformers' Mamba."),
     "cupy": "Use torch's own operators.",
     "pycuda": "Use torch's own operators.",
 }
@@ -27,6 +28,8 @@ ADVICE = {
 
 class Substitute:
     """Any name in such a library. It imports and decorates, and fails when it must compute."""
+
+    __version__ = "99.0"
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -37,14 +40,22 @@ class Substitute:
         package = self._path.partition(".")[0]
         return _PLAIN_FORMS.get(f"{package}.{name}") or Substitute(f"{self._path}.{name}")
 
+    def __mro_entries__(self, bases: object) -> tuple[type]:
+        """As a base class, it fails when the subclass is instantiated."""
+        return (type("Substitute", (), {"__new__": lambda *args, **kwargs: self._refuse()}),)
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return False
+
+    def _refuse(self) -> NoReturn:
+        raise rules.broken("not-simulated", f"The run ends here, since nothing stands in for {self._path}.")
+
     def __getitem__(self, launch_grid: object) -> "Substitute":
         return self
 
     def __call__(self, *args: Any, **kwargs: Any) -> "Substitute":
         if tensors_in((args, kwargs)) or any(isinstance(each, (nn.Module, Iterator)) for each in args):
-            raise rules.broken(
-                "not-simulated", f"The run ends here, since nothing stands in for {self._path}."
-            )
+            self._refuse()
         return self
 
 

@@ -1,13 +1,15 @@
 """Writes the trace: the user's calls, each module's output and gradients, and each weight's update."""
 
 import hashlib
+import inspect
 import linecache
 import os
+import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial, wraps
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -46,11 +48,11 @@ class Tracer:
         self._places: list[Place | None] = []
 
     def watch_modules(self) -> None:
-        call = nn.Module._call_impl
+        call, thread = nn.Module._call_impl, threading.get_ident()
 
         @wraps(call)
         def watched(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if type(module).__name__ in _WRAPPERS or not self._is_on():
+            if type(module).__name__ in _WRAPPERS or threading.get_ident() != thread or not self._is_on():
                 return call(module, *args, **kwargs)
             return self._run_module(partial(call, module), module, args, kwargs)
 
@@ -117,7 +119,7 @@ class Tracer:
             self._on_forward()
             self._note_input(name, tensors_in((args, kwargs)))
         first = self._count
-        code = getattr(type(module).forward, "__code__", None)
+        code = _code_of(module)
         is_own = code is not None and is_users(code.co_filename)
         place = Place(code.co_filename, code.co_firstlineno) if code and is_own else users_place()
         label = name if name == type(module).__name__ else f"{name} ({type(module).__name__})"
@@ -182,7 +184,9 @@ class Tracer:
                 self._set_origin([view], self._origins.get(value) if self._origins_of(value) else None)
             return views.get(id(value), value)
 
-        if not torch.is_grad_enabled() or getattr(module, "inplace", False) is True:
+        # A view cannot be detached in place, and changing one in place loses its hook.
+        detaches = "detach_" in getattr(_code_of(module), "co_names", ())
+        if not torch.is_grad_enabled() or detaches or getattr(module, "inplace", False) is True:
             return args, kwargs
         with torch._C.DisableTorchFunction():
             return [viewed(value) for value in args], {key: viewed(value) for key, value in kwargs.items()}
@@ -233,6 +237,12 @@ class Tracer:
                 "not-simulated", "trace", f"Only the first {MOST_VALUES:,} values are compared.", []
             )
         return self._count - 1
+
+
+def _code_of(module: nn.Module) -> CodeType | None:
+    # TorchScript's classes raise an error if asked for their forward in the usual way.
+    forward = inspect.getattr_static(type(module), "forward", None)
+    return inspect.unwrap(forward).__code__ if inspect.isfunction(forward) else None
 
 
 class _GradientHook:

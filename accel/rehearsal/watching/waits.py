@@ -17,6 +17,7 @@ _READ = "reads a value (as in .item(), float(x) or `if x`)"
 _SIZED = "needs the device's values to size its result"
 _COPY = "copies a tensor to the host"
 _WAITING = {
+    "__repr__": "prints a tensor",
     **dict.fromkeys(("_local_scalar_dense", "equal", "is_nonzero"), _READ),
     **dict.fromkeys(
         ("nonzero", "masked_select", "bincount", "unique_consecutive", "unique_dim", "_unique2"), _SIZED
@@ -73,7 +74,8 @@ class HostWaits:
             return _COPY if str(kwargs.get("device")) == "cpu" and not kwargs.get("non_blocking") else None
         if name == "copy_":
             return _COPY if args[0].is_cpu and not any(args[2:]) else None
-        if name == "index" and any(t.dtype is torch.bool and not t.is_cpu for t in tensors_in(args[1])):
+        takes_mask = name == "index" or (name.startswith("index_put") and args[2].numel() > 1)
+        if takes_mask and any(t.dtype is torch.bool and not t.is_cpu for t in tensors_in(args[1])):
             return f"indexes by a mask, and so {_SIZED}"
         return _WAITING.get(name)
 

@@ -91,6 +91,8 @@ class PortingWatcher(Watcher):
         # A backward pass that has failed halfway cannot be repeated.
         if name in ("backward", "grad", "__get__", "__set__") or self.journal.is_forked:
             return function(*args, **kwargs)
+        if name == "__repr__" and self._waits:
+            self._waits.check(name, args, kwargs)
         result = self._repairs.call(function, (args, kwargs))
         if isinstance(result, (Tensor, tuple)) or name == "__setitem__":
             caller = direct_caller()
@@ -207,7 +209,9 @@ class PortingWatcher(Watcher):
         def uncompiled(model: Any = None, **options: Any) -> Any:
             if self._on_card and is_users(direct_caller().f_code.co_filename):
                 self.journal.report("not-simulated", "compile", "What torch.compile is given ran eagerly.")
-            return compile_model(model, **options)
+            # A module still gets torch's wrapper, whose `_orig_mod` scripts use.
+            is_module = isinstance(model, torch.nn.Module)
+            return torch.compiler.disable(model) if is_module else compile_model(model, **options)
 
         # The environment has switched the compiler off.
         compile_model, torch.compile = torch.compile, uncompiled

@@ -32,7 +32,9 @@ class Block(nn.Module):
 class Net(nn.Module):
     def __init__(self):
         super().__init__()
-        self.stem = nn.Sequential(nn.Conv1d(8, 8, 1), nn.BatchNorm1d(8), nn.ReLU(True), nn.Dropout1d(0.1))
+        self.stem = nn.Sequential(
+            nn.Conv1d(8, 8, 1), nn.BatchNorm1d(8), nn.ReLU(True), nn.Dropout1d(0.1), nn.RReLU()
+        )
         self.blocks, self.head = nn.ModuleList(map(Block, range(3))), nn.Linear(32, 5)
 
     def forward(self, x):
