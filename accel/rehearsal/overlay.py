@@ -35,7 +35,8 @@ def enter(scratch: Path, caches: Sequence[Path]) -> None:
 
     # These still reach the real folders once others are mounted over their paths.
     real = {path: f"/proc/self/fd/{os.open(path, os.O_PATH)}" for path in (scratch, *caches)}
-    mounts, covered = _mount_points(), []
+    mounts = _mount_points()
+    covered: list[Path] = []
     for folder in islice(_whole_folders(Path("/"), mounts, here), _MOST_LAYERS):
         with suppress(OSError):  # It stays, and becomes read-only below.
             _cover(folder, Path(real[scratch], f"layer-{len(covered)}"))
@@ -94,7 +95,7 @@ def _cover(folder: Path, layer: Path) -> None:
 
 
 def _mount(source: str, target: Path, system: str = "", flags: int = 0, options: str = "") -> None:
-    _call("mount", *map(os.fsencode, (source, target, system)), ctypes.c_ulong(flags), options.encode())
+    _call("mount", *map(os.fsencode, (source, str(target), system)), ctypes.c_ulong(flags), options.encode())
 
 
 def _set_read_only(path: Path, read_only: bool, flags: int = 0) -> None:

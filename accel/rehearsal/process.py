@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +74,7 @@ class Run:
             first = Finding(**min(failures, key=lambda entry: entry["time"])["finding"])
             said = _last_line(self.output)
             if first.rule == "exit" and said:
-                first = Finding(**asdict(first) | {"message": f"{first.message} Its last output: {said}"})
+                first = replace(first, message=f"{first.message} Its last output: {said}")
             found.append(first)
         return found
 

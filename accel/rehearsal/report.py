@@ -85,8 +85,8 @@ class Report:
             lines += ["", f"### {KINDS[kind]}", ""]
             for finding, backends in groups:
                 place = markdown_code(_where(finding)) + " " if finding.file else ""
-                source = "".join(f": {markdown_code(source)}" for source in _source(finding))
-                lines.append(f"- {place}{markdown_text(_tags(finding, backends))}{source}  ")
+                quoted = "".join(f": {markdown_code(source)}" for source in _source(finding))
+                lines.append(f"- {place}{markdown_text(_tags(finding, backends))}{quoted}  ")
                 lines.append(f"  {markdown_text(_message(finding))}")
             lines += [f"- and {more} more, which `--json` lists"] if more else []
         lines += ["", "| backend | hardware | run |", "|---|---|---|"]

@@ -16,7 +16,8 @@ from accel.simulators.imports import AfterImport
 DESCRIPTION = (
     "The script ran in a scratch copy of the working folder, since {cause}. Your files were guarded against "
     "Python's file functions, torch and safetensors, except in caches ({caches}). Other compiled libraries "
-    "and other programs could reach files outside the folder, and large ones in it. The network was not blocked."
+    "and other programs could reach files outside the folder, and large ones in it. The network was "
+    "not blocked."
 )
 
 _LARGEST_COPY, _MOST_COPIED = 64 * 2**20, 512 * 2**20

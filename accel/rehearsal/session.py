@@ -211,15 +211,15 @@ def _check_that_it_trains(run: _Rehearsed, reference: _Rehearsed) -> None:
         and reference.run.steps > 1
     ):
         message = (
-            f"The script ends without a training step, and takes {reference.run.steps} on {reference.backend}. "
-            "Look for an early exit, or an `except` that skips every batch."
+            f"The script ends without a training step, and takes {reference.run.steps} on "
+            f"{reference.backend}. Look for an early exit, or an `except` that skips every batch."
         )
         run.add("differs", "steps", message)
 
 
 def _note_limits(run: _Rehearsed, request: Request) -> None:
     if run.ending == "time":
-        places = next((entry["places"] for entry in run.entries("out of time")), [])
+        places: list[list[object]] = next((entry["places"] for entry in run.entries("out of time")), [])
         done = f"{run.run.steps} of {request.steps} steps" if run.run.steps else "no training step"
         message = (
             f"The script was stopped here after {request.timeout:g} s and {done}. --timeout gives it longer."

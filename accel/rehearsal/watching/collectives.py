@@ -51,9 +51,9 @@ def note_collective(journal: JournalWriter, operator: Any, args: Any, kwargs: An
 
 def _group_of(given: dict[str, Any]) -> Any:
     if "process_group" in given:
-        group = dist.ProcessGroup.unbox(given["process_group"])
+        group: Any = dist.ProcessGroup.unbox(given["process_group"])
     else:
-        group = given.get("group_name")
-        group = torch._C._distributed_c10d._resolve_process_group(group) if isinstance(group, str) else group
+        name: Any = given.get("group_name")
+        group = torch._C._distributed_c10d._resolve_process_group(name) if type(name) is str else name  # type: ignore[arg-type]
     # A library may keep a group that torch.distributed does not know.
     return group if group in dist.distributed_c10d._world.pg_group_ranks else None

@@ -2,7 +2,7 @@
 
 import flash_attn  # import: sim-npu sim-cuda
 import torch
-from flash_attn.modules.mha import MHA
+from flash_attn.modules.mha import MHA  # import: sim-npu sim-cuda
 from torch import nn
 
 assert flash_attn.__version__ and not isinstance(nn.Identity(), MHA)
