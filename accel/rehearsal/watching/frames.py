@@ -16,6 +16,7 @@ from accel.simulators.callers import stack
 # Between a call such as F.relu(x) and the watcher lie only these modules.
 _PASSING_ON = (
     *("accel.rehearsal.", "accel.simulators.", "accel.backends.redirect.", "torch_npu.utils."),
+    "torch_npu._init.",
     *("torch.overrides.", "torch.functional.", "torch.nn.functional.", "torch._tensor.", "torch._ops."),
     *("torch._jit_internal.", "torch._compile.", "torch._dynamo.", "torch.utils._device."),
 )

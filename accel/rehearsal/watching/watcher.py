@@ -91,8 +91,8 @@ class PortingWatcher(Watcher):
         # A backward pass that has failed halfway cannot be repeated.
         if name in ("backward", "grad", "__get__", "__set__") or self.journal.is_forked:
             return function(*args, **kwargs)
-        if name == "__repr__" and self._waits:
-            self._waits.check(name, args, kwargs)
+        if function is Tensor.__repr__ and self._waits:
+            self._waits.check("__repr__", args, kwargs)
         result = self._repairs.call(function, (args, kwargs))
         if isinstance(result, (Tensor, tuple)) or name == "__setitem__":
             caller = direct_caller()
