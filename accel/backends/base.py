@@ -26,36 +26,44 @@ class Accelerator(ABC):
     capabilities: Capabilities
 
     @abstractmethod
-    def device_count(self) -> int: ...
+    def device_count(self) -> int:
+        """How many devices this process can see."""
 
     @abstractmethod
-    def set_device(self, index: int) -> None: ...
+    def set_device(self, index: int) -> None:
+        """Make this the current device of the process."""
 
     @abstractmethod
-    def current_device(self) -> int: ...
+    def current_device(self) -> int:
+        """The index of the current device."""
 
     @abstractmethod
-    def synchronize(self) -> None: ...
+    def synchronize(self) -> None:
+        """Wait until the current device has finished all its work."""
 
     @abstractmethod
     def memory_allocated(self) -> int:
         """Bytes in use on the current device."""
 
     @abstractmethod
-    def max_memory_allocated(self) -> int: ...
+    def max_memory_allocated(self) -> int:
+        """The most bytes that have been in use on the current device at once."""
 
     @abstractmethod
-    def total_memory(self) -> int: ...
+    def total_memory(self) -> int:
+        """The current device's size in bytes."""
 
     @abstractmethod
     def get_rng_state(self) -> Tensor:
         """The state of the current device's random generator."""
 
     @abstractmethod
-    def set_rng_state(self, state: Tensor) -> None: ...
+    def set_rng_state(self, state: Tensor) -> None:
+        """Restore a state that `get_rng_state` gave."""
 
     @property
     def device(self) -> torch.device:
+        """The current device, for `.to()` and `device=`."""
         return torch.device(self.current_device_name())
 
     def device_name(self, index: int | None = None) -> str:
@@ -63,6 +71,7 @@ class Accelerator(ABC):
         return self.device_type if index is None else f"{self.device_type}:{index}"
 
     def current_device_name(self) -> str:
+        """The current device's name in torch, such as "npu:0"."""
         return self.device_name(self.current_device())
 
     def manual_seed(self, seed: int) -> None:
@@ -95,6 +104,7 @@ class Accelerator(ABC):
         return {}
 
     def communication_backend_name(self) -> str:
+        """The library for collectives of device tensors, such as "nccl"."""
         return self.capabilities.collective_backend
 
     def process_group_backend(self) -> str:
@@ -104,12 +114,15 @@ class Accelerator(ABC):
         return f"cpu:gloo,{self.device_type}:{self.communication_backend_name()}"
 
     def is_bf16_supported(self) -> bool:
+        """Whether tensors may be bf16. `capabilities.native_bf16` says whether that is fast."""
         return "bf16" in self.capabilities.dtypes
 
     def is_fp16_supported(self) -> bool:
+        """Whether tensors may be fp16."""
         return "fp16" in self.capabilities.dtypes
 
     def is_out_of_memory(self, error: BaseException) -> bool:
+        """Whether this error means that the device, or the host, is full."""
         if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
             return True
         said = str(error).lower() if isinstance(error, RuntimeError) else ""
@@ -151,9 +164,20 @@ class Accelerator(ABC):
         scale: float | None = None,
         dropout: float = 0.0,
     ) -> Tensor:
-        """Attention over [B, heads, S, D]. `k` and `v` may have fewer heads, shared by groups of queries.
+        """Attention through this backend's best kernel. A query that may see nothing yields zeros.
 
-        `scale` defaults to 1/√D. A query that may see nothing yields zeros.
+        Args:
+            q: Queries, as [batch, heads, length, width].
+            k: Keys. They may have fewer heads, each shared by a group of queries.
+            v: Values, with the heads and length of the keys.
+            mask: What each query may see. By default, everything.
+            scale: The factor of the scores. The default is 1/√width.
+            dropout: The probability of dropping an attention weight.
+
+        Example:
+            ```python
+            out = hw.attention(q, k, v, accel.Mask.causal() & accel.Mask.padding(is_real_token))
+            ```
         """
         mask = check_attention_inputs(q, k, v, mask)
         return self._attend(q, k, v, mask, q.shape[-1] ** -0.5 if scale is None else scale, dropout)

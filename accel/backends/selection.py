@@ -40,7 +40,18 @@ class NoSuchHardware(BackendError):
 
 
 def get_accelerator(name: str | None = None) -> Accelerator:
-    """The backend named here, by ACCEL_BACKEND or by DS_ACCELERATOR; else the first of npu, cuda, cpu."""
+    """The backend to compute on. Each is made once, and shared.
+
+    Args:
+        name: "cuda", "npu", "cpu", "sim-cuda", "sim-npu" or a plug-in's name. By default ACCEL_BACKEND
+            or DS_ACCELERATOR decides, and then the first of npu, cuda and cpu that this machine has.
+
+    Example:
+        ```python
+        hw = accel.get_accelerator()
+        model = model.to(hw.device)
+        ```
+    """
     return select(name)[0]
 
 

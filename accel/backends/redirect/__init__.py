@@ -22,6 +22,16 @@ def redirect_cuda(backend: str | None = None) -> Redirection:
 
     The result lists what was redirected, and ends the redirection by `undo()` or as a context manager.
     Calls nest: torch is put back when every one has been undone. On the cuda backend nothing changes.
+
+    Args:
+        backend: A name as for `get_accelerator`.
+
+    Example:
+        ```python
+        with accel.redirect_cuda() as redirection:
+            model.cuda()
+        print(redirection)
+        ```
     """
     hw = get_accelerator(backend)
     if _active and _active[0].accelerator is not hw:

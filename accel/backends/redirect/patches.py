@@ -10,14 +10,14 @@ from types import FrameType, ModuleType
 from typing import Any
 
 # These ask about CUDA to learn what the machine really has, and would go wrong if told otherwise.
-_TOLD_THE_TRUTH = frozenset({"torch", "torch_npu", "accel", "deepspeed", "triton", "functorch"})
+_NOT_REDIRECTED = frozenset({"torch", "torch_npu", "accel", "deepspeed", "triton", "functorch"})
 _ABSENT = object()
 
 
 def is_script(module_name: object) -> bool:
     """Whether code in this module sees the redirection."""
     # torch.set_default_device works on the script's behalf.
-    return module_name == "torch.utils._device" or str(module_name).partition(".")[0] not in _TOLD_THE_TRUTH
+    return module_name == "torch.utils._device" or str(module_name).partition(".")[0] not in _NOT_REDIRECTED
 
 
 def called_by_script(frame: FrameType) -> bool:
