@@ -82,9 +82,14 @@ def rehearse(request: Request, say: Callable[[str], None]) -> tuple[Report, Reco
         return _Rehearsed(request, backend)
 
     runs = [run_on(backend) for backend in [*[REFERENCE] * request.adds_reference, *request.backends]]
-    # The CPU, unless the script cannot run there.
+    # The CPU, unless the script fails there, or leaves at once for want of a card.
     reference = max(
-        runs, key=lambda run: (run.ending != "failed" or run.run.steps > 0, run.backend == REFERENCE)
+        runs,
+        key=lambda run: (
+            run.run.steps > 0,
+            run.run.steps > 0 or run.ending != "failed",
+            run.backend == REFERENCE,
+        ),
     )
     repeat = cache(lambda run: (run.traces, run_on(run.backend).traces))
     for run in runs:
@@ -116,6 +121,7 @@ def _compare(
     for process in sorted(run.traces.keys() & reference.keys()):
         run.compared_with = name
         comparison = Comparison(run.traces[process], reference[process])
+        run.compared += comparison.compared
         if comparison.first_difference(failed_own_check):
             first, second = (traces.get(process, []) for traces in twice())
             itself = Comparison(second, first)
@@ -125,9 +131,9 @@ def _compare(
                     "compared. Seed whatever it is drawn from, and keep the clock out of it."
                 )
                 run.add("not-simulated", "unrepeatable", message, _place(chance.value))
-                return
-            comparison = Comparison(run.traces[process], reference[process], itself.differing_keys())
-        run.compared += comparison.compared
+            comparison = Comparison(
+                run.traces[process], reference[process], itself.differing_keys(and_all_later=bool(chance))
+            )
         if difference := comparison.first_difference(failed_own_check):
             rank = f" on rank {process}" if len(run.traces) > 1 else ""
             run.add(

@@ -47,7 +47,7 @@ class FullSizeReport:
             stop = Finding.at([], job.backend, "not-simulated", "unused", message)
         found = [*filter(None, [stop]), *_judge(machine, job.backend, measured), *found]
         found.sort(key=lambda finding: list(any_rehearsal.KINDS).index(finding.kind))
-        why = stop and one_line(f"{_place(stop.file, stop.line)}: {stop.message}".removeprefix(": "))
+        why = one_line(f"{_place(stop.file, stop.line)}: {stop.message}".removeprefix(": ")) if stop else None
         return cls(machine, list(job.program), run.steps, measured, found, why, run.protection)
 
     @property
