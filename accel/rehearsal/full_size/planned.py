@@ -45,5 +45,10 @@ def with_measured_memory(plans: list[Plan], measured: dict[str, Any]) -> dict[st
         notes.append("The peak fits, but the allocator ran out of room between its blocks.")
     plan = replace(plan, memory=memory, notes=tuple(notes), way_to_fit=None)
     if not memory.fits:
-        plan = replace(plan, way_to_fit=f"Next, try the setting of {next_setting(plan)} in accel.prepare.")
+        # The planner does not know a rank's rows here, which may already be one.
+        recompute = (
+            not plan.settings.checkpoint_activations and memory.activations > memory.peak - memory.capacity
+        )
+        setting = "--checkpoint-activations" if recompute else next_setting(plan)
+        plan = replace(plan, way_to_fit=f"Next, try {setting}. accel.prepare takes each flag as a keyword.")
     return {"json": plan.to_json(), "text": str(plan)}
