@@ -13,6 +13,8 @@ KINDS = {
     "not-simulated": "Not simulated",
 }
 FAILING_KINDS = ("breaks", "differs")
+# The rule that a script breaks by starting CUDA on another card.
+CUDA_RULE = "cuda"
 
 
 @dataclass(frozen=True)

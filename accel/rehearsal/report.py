@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from accel.backends.reporting import format_bytes
-from accel.rehearsal.findings import FAILING_KINDS, KINDS, Finding
+from accel.rehearsal.findings import CUDA_RULE, FAILING_KINDS, KINDS, Finding
 from accel.rehearsal.markup import markdown_code, markdown_text, one_line, short_path
 
 _WIDTH = 100
@@ -128,7 +128,7 @@ class Report:
     def _notes(self) -> list[str]:
         notes = []
         for each in self.outcomes:
-            if each.redirected and not any(finding.rule == "cuda" for finding in self.findings):
+            if each.redirected and not any(finding.rule == CUDA_RULE for finding in self.findings):
                 file, line = each.redirected[0]
                 notes.append(
                     f"On {each.backend}, CUDA calls were redirected, as at {short_path(file)}:{line}. On the "

@@ -8,7 +8,7 @@ from functools import cache, partial
 
 from accel.backends.selection import SIMULATORS
 from accel.rehearsal.compare import Comparison, Difference, first_untrained
-from accel.rehearsal.findings import Finding
+from accel.rehearsal.findings import CUDA_RULE, Finding
 from accel.rehearsal.journal import Entry
 from accel.rehearsal.markup import short_path
 from accel.rehearsal.mismatch import find_deadlock, find_mismatch, is_held_up
@@ -200,7 +200,7 @@ def _check_redirections(run: _Rehearsed, reference: _Rehearsed) -> None:
     ):
         for entry in placed:
             message = "This takes any accelerator for a GPU, and this card has no CUDA. Use .to(hw.device)."
-            run.add("breaks", "cuda", message, [entry["place"]])
+            run.add("breaks", CUDA_RULE, message, [entry["place"]])
 
 
 def _check_that_it_trains(run: _Rehearsed, reference: _Rehearsed) -> None:

@@ -128,13 +128,17 @@ def _out_of_memory(error: torch.OutOfMemoryError) -> Exception:
 class VendorDriver(Driver):
     def __init__(self, key: str, stub: Stub) -> None:
         """`key` is the device's dispatch key."""
-        self.key, self._stub = key, stub
+        self._key, self._stub = key, stub
         self._keys = DispatchKeySet(getattr(DispatchKey, key))
         self._module = getattr(torch, CARD.device_type)
         self._vendors_kernels: dict[str, Any] = {}
         self._accepted: set[tuple[Any, ...]] = set()
         # A library's kernels last only as long as it does.
         self._libraries: dict[str, torch.library.Library] = {}
+
+    @property
+    def key(self) -> str:
+        return self._key
 
     def register(
         self, forms: Mapping[str, Callable[..., Any]], kept: Iterable[str] = (), more: Iterable[str] = ()
@@ -146,14 +150,14 @@ class VendorDriver(Driver):
         """
         forms = {**batch_norm.KERNELS, **forms}
         left_alone = _NO_KERNEL | set(kept)
-        for qualified in registered(self.key) | set(more):
+        for qualified in registered(self._key) | set(more):
             ours = qualified.startswith("aten::") or qualified in forms
             if ours and base_name(qualified) not in left_alone and not is_view(qualified):
-                self._vendors_kernels[qualified] = torch.library.get_kernel(qualified, self.key)
+                self._vendors_kernels[qualified] = torch.library.get_kernel(qualified, self._key)
                 self.replace(qualified, kernel(qualified, self, forms.get(qualified)))
         self.replace("aten::copy_", copy_kernel(self))
         for qualified, cell in recurrent.CELLS.items():
-            self.replace(qualified, cell, self.key, f"Autograd{self.key}")
+            self.replace(qualified, cell, self._key, f"Autograd{self._key}")
         self.replace(*NO_NESTING)
         refuse_numpy()
         compiling.run_graphs_eagerly()
@@ -201,7 +205,7 @@ class VendorDriver(Driver):
             self._libraries[namespace] = torch.library.Library(namespace, "IMPL")
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns that a kernel is replaced.
-            for key in keys or [self.key]:
+            for key in keys or [self._key]:
                 self._libraries[namespace].impl(name, function, key, allow_override=True, **options)
 
     def crossing(self, spans_devices: bool = False) -> Crossing:

@@ -30,7 +30,7 @@ from accel.simulators.callers import Place, callers, stack
 
 _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF")
 _ACCEL = Path(accel.__file__).parent
-_OURS = (f"{_ACCEL}/simulators/", __file__)
+_OURS = (f"{_ACCEL}/simulators/", f"{_ACCEL}/backends/redirect/", __file__)
 # These only move values, or with stand-ins do what they do in an ordinary step.
 _KNOWN_READERS = re.compile(
     rf"^{re.escape(str(_ACCEL))}/engines/|/torch(_npu/npu)?/(amp/|distributed/fsdp/|nn/modules/_functions)"

@@ -15,7 +15,7 @@ from urllib.parse import parse_qs, urlparse
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _create_work_from_future
+from torch._C._distributed_c10d import _create_work_from_future  # type: ignore[attr-defined]
 
 from accel.simulators.operators import base_name, find_operator, registered, tensors_in
 from accel.simulators.shapes_only import values
