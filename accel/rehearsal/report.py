@@ -97,7 +97,7 @@ class Report:
         return "\n".join([*lines, *(f"\n{markdown_text(note)}" for note in self._notes())])
 
     def _verdict(self) -> str:
-        name = " ".join(self.program[:2]) if self.program[0] == "-m" else self.program[0]
+        name = self.program[1 if self.program[0] == "-m" else 0]
         verdicts = []
         for kind, verb in zip(FAILING_KINDS, ("breaks", "computes differently"), strict=True):
             if backends := list(dict.fromkeys(each.backend for each in self.findings if each.kind == kind)):
@@ -106,8 +106,8 @@ class Report:
             return f"{name} {', and '.join(verdicts)}."
         cut_short = any(each.ending in ("failed", "time") for each in self.outcomes)
         partly = cut_short or any(each.rule in ("device-unused", "unrepeatable") for each in self.findings)
-        backends = _listed([outcome.backend for outcome in self.outcomes])
-        return f"{name} shows no fault on {backends}{', but was only partly rehearsed' * partly}."
+        everywhere = _listed([outcome.backend for outcome in self.outcomes])
+        return f"{name} shows no fault on {everywhere}{', but was only partly rehearsed' * partly}."
 
     def _worst_first(self) -> list[Finding]:
         return sorted(

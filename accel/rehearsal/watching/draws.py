@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
 
 from accel.backends.base import Accelerator
-from accel.data.randomness import seed_host
+from accel.data.randomness import host_state_kept, seed_host
 from accel.rehearsal.watching.frames import tensors_in
 from accel.simulators import attention
 
@@ -34,6 +34,7 @@ class Draws:
     def __init__(self, hw: Accelerator, note_error: Callable[[RuntimeError], bool]) -> None:
         self._note_error = note_error
         self._twins: dict[int, torch.Generator] = {}
+        self._local_seed: int | None = None
         # For a script that sets no seed.
         seed_host(0)
         attention.dropout_seed = lambda driver: _new_seed(None)
@@ -43,7 +44,16 @@ class Draws:
         elif not hw.capabilities.simulated:
             _drop_attention_in_the_open()
 
+    def expect_local_draw(self) -> None:
+        """A distributed tensor is about to draw. On some devices it rewinds the host's generator after."""
+        self._local_seed = _new_seed(None)
+
     def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._local_seed is not None:
+            seed, self._local_seed = self._local_seed, None
+            with host_state_kept():
+                torch.default_generator.manual_seed(seed)
+                return self.run(operator, args, kwargs)
         tensors = tensors_in((args, kwargs))
         device = kwargs.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
         if device.type == "meta":

@@ -45,7 +45,7 @@ class PortingWatcher(Watcher):
         self._knows_kernels = facts.simulated and "stand-in" not in str(facts.simulation)
         self._tracer = Tracer(journal, self._on_forward)
         self._repairs = Repairs(journal, hw)
-        self._draws = Draws(hw, self._repairs.note)
+        self.draws = Draws(hw, self._repairs.note)
         self._overflow = OverflowWatch(journal, facts.overflow == "saturate")
         self._waits = HostWaits(journal, hw, self._tracer.modules) if self._on_card else None
         self._peak, self._used_device, self._awaits_update = 0, False, False
@@ -107,7 +107,7 @@ class PortingWatcher(Watcher):
             note_collective(self.journal, operator, args, kwargs)
             return operator(*args, **kwargs)
         if is_draw(operator):
-            return self._draws.run(operator, args, kwargs)
+            return self.draws.run(operator, args, kwargs)
         if name in _UNINITIALISED:
             return _zeroed(operator(*args, **kwargs))
         if self._waits:
@@ -258,6 +258,8 @@ class _Operators(TorchDispatchMode):
             return func(*args, **kwargs or {})
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             # A distributed tensor first turns the operator into plain ones, which come back here.
+            if is_draw(func):
+                self._watcher.draws.expect_local_draw()
             return NotImplemented
         with torch._C.DisableTorchFunction():
             return self._watcher.run_operator(func, args, kwargs or {})
