@@ -1,10 +1,10 @@
 """Harm a run that saves at every step, at random moments, and check that each resume stays on its curve.
 
-    python -m benchmarks.kill_stress [--kills 1000] [--seed 0]
+    python -m benchmarks.kill_stress [--kills 940] [--stops 60] [--seed 0]
 
-Two fifths of the faults kill a run on one process, and two fifths a run on two. Those ranks are forked from
-this process, which has torch loaded, so that a start costs milliseconds and the kills land in training and
-saving. The last fifth stop one of two ranks with SIGSTOP, under accel's launcher, which must restart them.
+Half of the kills hit a run on one process, and half a run on two. Those ranks are forked from this process,
+which has torch loaded, so that a start costs milliseconds and the kills land in training and saving.
+A stop sends SIGSTOP to one of two ranks under accel's launcher, which must name it and restart the job.
 Every checkpoint is written in the background, small though it is.
 """
 
@@ -164,7 +164,8 @@ def require_same(folder: RunFolder, whole: RunFolder, log: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--kills", type=int, default=1000, help="faults of all kinds")
+    parser.add_argument("--kills", type=int, default=940, help="runs to end with SIGKILL")
+    parser.add_argument("--stops", type=int, default=60, help="ranks to stop; each costs a whole restart")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
@@ -176,13 +177,13 @@ def main() -> None:
         if accel([*command, str(scratch / "warm-up"), "--stop-at", "1"]):
             sys.exit("FAILED: the recipe does not train")
         for processes in (2, 1):
-            tally = stress(scratch, command, processes, args.kills * 2 // 5, random.Random(args.seed))
+            tally = stress(scratch, command, processes, args.kills // 2, random.Random(args.seed))
             print(
                 f"{processes} process(es): {tally['kills']} kills, {tally['inside a save']} inside a save, "
                 f"over {tally['runs']} runs; every curve and final weight is bit-identical",
                 flush=True,
             )
-        tally = stop_ranks(scratch, command, args.kills - args.kills * 2 // 5 * 2, random.Random(args.seed))
+        tally = stop_ranks(scratch, command, args.stops, random.Random(args.seed))
         print(
             f"2 processes: {tally['stops']} stopped ranks, {tally['inside a save']} inside a save, "
             f"each named and restarted, over {tally['runs']} runs; "

@@ -7,7 +7,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -120,7 +120,9 @@ def _write_file(path: Path, file: Path, tensors: dict[str, Tensor]) -> dict[str,
         # safetensors may make it private, whatever the umask says.
         file.chmod(file.parent.stat().st_mode & 0o666)
         _sync_file(file)
-        return {"bytes": file.stat().st_size, "sha256": manifest.file_digest(file)}
+        digest = manifest.file_digest(file)
+        _drop_from_cache(file)
+        return {"bytes": file.stat().st_size, "sha256": digest}
 
 
 @dataclass
@@ -203,6 +205,13 @@ def _replace_in_place(path: Path, draft: Path, files: Iterable[str]) -> None:
 def _sync_file(path: Path) -> None:
     with path.open("r+b") as file:
         os.fsync(file.fileno())
+
+
+def _drop_from_cache(path: Path) -> None:
+    """The next file then reuses these pages, which is cheaper than new ones and evicts no training data."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(OSError), path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _sync_folder(path: Path) -> None:
