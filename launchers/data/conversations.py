@@ -22,13 +22,16 @@ LAYOUTS = (
     ("prompt", "completion"),
     ("prompt", "response"),
     ("question", "answer"),
+    ("question", "response"),
     ("input", "output"),
 )
 OPTIONAL = ("system", "system_prompt", "tools", "history", "input", "context")
 _LISTED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]""", re.DOTALL)
+# NumPy prints no commas between messages. Strings match too, so that nothing inside one is touched.
+_MISSING_COMMA = re.compile(r"""('(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?)|\}\s+\{""")
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "bot", "model", "function_call"), "assistant"),
     "human": "user",
     "observation": "tool",
 }
@@ -62,19 +65,23 @@ def conversation_of(record: Mapping[str, Any], layouts: tuple[tuple[str, ...], .
     else:
         extras = [name for name in ("input", "context") if name not in layout]
         parts = [cell_text(name, cells.get(name)) for name in (layout[0], *extras)]
-        context = [{"role": "user", "content": "\n\n".join(filter(None, parts))}]
+        context = [{"role": "user", "content": "\n\n".join(filter(str.strip, parts))}]
         context, rest = _history(cells.get("history")) + context, _reply(layout[1], answering)
     system = cell_text("system", cells.get("system") or cells.get("systemprompt"))
     if system and not any(message["role"] == "system" for message in context + rest):
         context.insert(0, {"role": "system", "content": system})
-    trained = [
-        place
-        for place, message in enumerate(rest, len(context))
-        if message["role"] == "assistant"
-        and message.get("weight", 1)
-        and (message["content"].strip() or message.get("tool_calls"))
-    ]
-    return Conversation(context + rest, trained, _list("tools", cells.get("tools")) or None)
+    messages = context + rest
+    trained = [place for place in range(len(context), len(messages)) if _teaches(messages, place)]
+    return Conversation(messages, trained, _list("tools", cells.get("tools")) or None)
+
+
+def _teaches(messages: list[dict[str, Any]], place: int) -> bool:
+    """Whether it is a reply that says something, and whose question is not missing."""
+    message, previous = messages[place], messages[max(0, place - 1)]
+    if previous["role"] == "user" and not previous["content"].strip():
+        return False
+    says_something = message["content"].strip() or message.get("tool_calls")
+    return bool(message["role"] == "assistant" and message.get("weight", 1) and says_something)
 
 
 def _holds_messages(value: Any) -> bool:
@@ -126,12 +133,20 @@ def _messages(name: str, value: Any) -> list[dict[str, Any]]:
 def _list(name: str, value: Any) -> list[Any]:
     """A cell of a CSV file holds a list as JSON, or as pandas prints it."""
     if isinstance(value, str) and value.strip():
-        for parse in (json.loads, ast.literal_eval):
+        for parse in (json.loads, _printed_value):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 value = parse(value)
                 break
+    # Hugging Face's datasets stores a `Sequence` of messages as one list for each key.
+    if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
+        with suppress(ValueError):
+            value = [dict(zip(value, cells, strict=True)) for cells in zip(*value.values(), strict=True)]
     if isinstance(value, list):
         return value
-    if cell_text(name, value).strip():
+    if isinstance(value, dict) or cell_text(name, value).strip():
         raise DataError(f"{name!r} is not a list. Write it as a JSON array.")
     return []
+
+
+def _printed_value(text: str) -> Any:
+    return ast.literal_eval(_MISSING_COMMA.sub(lambda match: match[1] or "}, {", text))

@@ -1,8 +1,10 @@
 """A tokenizer's chat template: a stranger's Jinja program, run in a sandbox as Transformers runs it."""
 
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from itertools import accumulate
 from typing import Any, NoReturn
@@ -40,9 +42,17 @@ def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
     """Jinja's own filter escapes for HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 class ChatTemplate:
@@ -69,7 +79,9 @@ class ChatTemplate:
         # What follows a reply, up to its first special token, is how a turn ends.
         probe = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _STAND_IN}]
         tail = self.render(probe).partition(_STAND_IN)[2]
-        special = {at for at, token in self.inner.get_added_tokens_decoder().items() if token.special}
+        added = self.inner.get_added_tokens_decoder()
+        special = {at: token.content for at, token in added.items() if token.special}
+        self._special = list(special.values())
         ends = self.inner.encode(tail, add_special_tokens=False).ids
         self.end_of_turn = next((at for at in ends if at in special or at == tokenizer.eos_id), None)
         self._end = "" if self.end_of_turn is None else self.inner.id_to_token(self.end_of_turn) or ""
@@ -86,31 +98,49 @@ class ChatTemplate:
         marked = self._run(messages, tools, False)
         text, spans = _unmarked(marked), _marked_spans(marked)
         replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
-        if not spans or (trained != replies and len(spans) != len(replies)):
-            return text, [self._find_turn(text, messages, tools, place) for place in trained]
-        if trained != replies:
-            spans = [spans[replies.index(place)] for place in trained]
-        return text, [(start, self._closed(text, start, end)) for start, end in spans]
+        if spans and trained == replies:
+            spans = [(start, self._closed(text, start, end)) for start, end in spans]
+        elif len(spans) == len(replies):
+            chosen = (spans[replies.index(place)] for place in trained)
+            spans = [(start, self._closed(text, start, end)) for start, end in chosen]
+        else:
+            spans = [
+                self._turn_by_prefix(text, messages, tools, place)
+                or self._turn_by_stand_in(text, messages, tools, place)
+                for place in trained
+            ]
+        # A template that knows no tools writes a call as an empty turn, which would teach silence.
+        return text, [span for span in spans if text[slice(*span)].strip() not in ("", self._closing.strip())]
 
-    def _find_turn(self, text: str, messages: Sequence[Message], tools: Any, place: int) -> Span:
-        if place:
-            before, through = (
-                self.render(messages[:place], tools, True),
-                self.render(messages[: place + 1], tools),
-            )
-            if text.startswith(through) and through.startswith(before):
-                end = through.rfind(self._end, len(before)) if self._end else -1
-                return len(before), len(through) if end < 0 else end + len(self._end)
-        # Some templates write a turn otherwise once more follow it. See what another content would change.
-        changed = [*messages[:place], {**messages[place], "content": _STAND_IN}, *messages[place + 1 :]]
-        before, found, after = self.render(changed, tools).partition(_STAND_IN)
-        start, end = len(before), len(text) - len(after)
-        if not (found and text.startswith(before) and text.endswith(after) and start <= end):
-            raise DataError(
-                f"the chat template of {self._name} does not show where message {place + 1} lies. "
-                "Mark the assistant's part with {% generation %} in a --chat-template."
-            )
-        return start, self._closed(text, start, end)
+    def _turn_by_prefix(self, text: str, messages: Sequence[Message], tools: Any, place: int) -> Span | None:
+        """What the turn adds to the conversation before it. None where later turns change how it reads."""
+        if not place:
+            return None
+        before, through = (
+            self.render(messages[:place], tools, True),
+            self.render(messages[: place + 1], tools),
+        )
+        if not (text.startswith(through) and through.startswith(before)):
+            return None
+        end = through.rfind(self._end, len(before)) if self._end else -1
+        return len(before), len(through) if end < 0 else end + len(self._end)
+
+    def _turn_by_stand_in(self, text: str, messages: Sequence[Message], tools: Any, place: int) -> Span:
+        """What would read otherwise if a plain reply stood in the turn's place."""
+        changed = [*messages[:place], {"role": "assistant", "content": _STAND_IN}, *messages[place + 1 :]]
+        with suppress(DataError):
+            before, found, after = self.render(changed, tools).partition(_STAND_IN)
+            # Some templates end the last turn with another token than the others.
+            closings = [self._closing, *self._special] if self._end else [self._closing]
+            rest = after.removeprefix(next(filter(after.startswith, closings), ""))
+            start, end = len(os.path.commonprefix([text, before])), len(text) - len(rest)
+            is_own_turn = start == len(before) or (self._end and self._end not in before[start:])
+            if found and is_own_turn and text.endswith(rest) and start <= end:
+                return start, end
+        raise DataError(
+            f"the chat template of {self._name} does not show where message {place + 1} lies. "
+            "Mark the assistant's part with {% generation %} in a --chat-template."
+        )
 
     def _closed(self, text: str, start: int, end: int) -> int:
         """A model that is not taught the end of its turn never stops."""

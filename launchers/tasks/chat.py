@@ -23,7 +23,8 @@ class Chat(Task):
         silent = np.count_nonzero(firsts == NOTHING)
         late = np.count_nonzero(firsts > seq_len) - silent
         left_out = (
-            f"{silent:,} with no reply, and {late:,} whose first reply starts after --seq-len {seq_len}"
+            f"{silent:,} with no question or no reply, and {late:,} whose first reply starts after "
+            f"--seq-len {seq_len}"
         )
         if not len(self.parts["train"]):
             raise DataError(

@@ -25,6 +25,12 @@ TEMPLATES = {
         "{% if m is sameas asked[-1] and messages[0].role == 'system' %}{{ messages[0].content }} {% endif %}"
         "{{ m.content }} [/INST]{% else %}[[{{ m.content + eos_token }}]]{% endif %}{% endfor %}"
     ),
+    "the last turn ends with another token": (
+        "{% for m in messages %}{{ '<|start|>' + m.role + '\n' }}"
+        "{% if m.role == 'assistant' %}[[{{ m.content }}{{ eos_token if loop.last else '<|end|>' }}]]"
+        "{% else %}{{ m.content }}<|end|>{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|start|>assistant\n' }}{% endif %}"
+    ),
     "a last end-of-text token": (
         "{% for m in messages %}{{ m.role | tojson }}{{ '\n' }}"
         "{% if m.role == 'assistant' %}[[{{ m.content }}<|end|>]]{% else %}{{ m.content }}<|end|>{% endif %}"

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pandas
 import pytest
@@ -92,6 +93,27 @@ def test_the_end_of_a_turn_is_trained_where_a_template_leaves_it_unmarked(write,
     )
 
 
+CALL = {"role": "assistant", "content": None, "tool_calls": [{"name": "add", "arguments": {"a": "é"}}]}
+WITH_A_TOOL = [*turns("Add"), CALL, {"role": "tool", "content": "3"}, *turns("", "Three", "Sure?", "Yes")[1:]]
+THINKING = (
+    "{% for m in messages %}{{ '<|start|>' + m.role + '\n' }}{% if m.role == 'assistant' %}"
+    "[[{{ '<think></think>' if loop.last }}{{ m.content + '\n' if m.content }}"
+    "{{ m.tool_calls | tojson if m.tool_calls }}<|end|>]]{% else %}{{ m.content }}<|end|>{% endif %}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|start|>assistant\n' }}{% endif %}"
+)
+
+
+def test_a_call_is_trained_where_the_template_rewrites_earlier_turns(write, tmp_path):
+    theirs = save_tokenizer(tmp_path, unmarked(THINKING))
+    task = task_of(write("a.jsonl", json_lines([{"messages": WITH_A_TOOL}])), tmp_path)
+    assert ids_and_labels(task) == [by_transformers(theirs, WITH_A_TOOL, marked(THINKING))]
+
+
+def test_a_call_that_the_template_drops_does_not_teach_an_empty_reply(write, chatml):
+    sample = task_of(write("a.jsonl", json_lines([{"messages": WITH_A_TOOL}])), chatml).notes[0]
+    assert re.findall("«(.+?)»", sample) == ["Three<|end|>", "Yes<|end|>"]
+
+
 ASKED = turns("Translate\n\ncafé", "coffee", system="Be brief")
 SHAREGPT = [{"from": "human", "value": "Translate\n\ncafé"}, {"from": "gpt", "value": "coffee"}]
 LAYOUTS = {
@@ -101,6 +123,14 @@ LAYOUTS = {
     },
     "sharegpt": {"system": "Be brief", "conversations": SHAREGPT},
     "completion": {"system": "Be brief", "prompt": "Translate\n\ncafé", "completion": "coffee"},
+    "orca": {"system_prompt": "Be brief", "question": "Translate\n\ncafé", "response": "coffee"},
+    "a list for each key": {"messages": {key: [turn[key] for turn in ASKED] for key in ("role", "content")}},
+    "blank input": {
+        "system": "Be brief",
+        "instruction": "Translate\n\ncafé",
+        "input": " ",
+        "output": "coffee",
+    },
     "lists": {"prompt": ASKED[:2], "completion": ASKED[2:]},
     "alpaca": {"system": "Be brief", "instruction": "Translate", "input": "café", "output": "coffee"},
     "no input": {"system": "Be brief", "instruction": "Translate\n\ncafé", "input": None, "output": "coffee"},
@@ -120,6 +150,19 @@ def test_every_layout_in_every_format_is_the_same_conversation(write, tmp_path, 
         assert task.data.identity["data"]["sha256"] == clean.data.identity["data"]["sha256"]
 
 
+def test_parquet_that_pandas_has_written_as_csv(tmp_path, chatml):
+    chats = [*CHATS, turns("} {", "it's '} {' or \"}\n {\"")]
+    pandas.DataFrame({"messages": chats}).to_parquet(tmp_path / "a.parquet")
+    pandas.read_parquet(tmp_path / "a.parquet").to_csv(tmp_path / "a.csv")
+    ours, clean = (ids_and_labels(task_of(tmp_path / name, chatml)) for name in ("a.csv", "a.parquet"))
+    assert ours == clean
+
+
+def test_a_cell_that_reads_like_a_column_is_no_header(write, chatml):
+    task = task_of(write("a.csv", "prompt,completion\nA talk?,Conversation\nMail?,Messages\n"), chatml)
+    assert task.size("train") == 2 and "«Conversation<|end|>»" in task.notes[0]
+
+
 @pytest.mark.parametrize(
     "record",
     [
@@ -134,12 +177,21 @@ def test_turns_given_as_context_are_not_trained(write, chatml, record):
 
 
 def test_rows_that_are_cut_or_teach_nothing_are_counted(write, chatml):
-    chats = [turns("a", "b"), turns("a", "b " * 99), turns("a " * 99, "b"), turns("a"), turns("a", " "), []]
+    chats = [
+        turns("a", "b"),
+        turns("a", "b " * 99),
+        turns("a " * 99, "b"),
+        turns("a"),
+        turns("a", " "),
+        turns("", "b"),
+        [],
+    ]
     path = write("a.jsonl", json_lines({"messages": chat} for chat in chats))
     data = load(path, task="chat", tokenizer=str(chatml))
     task = build_task(data, 48, 0)
     assert (
-        "Of 6 conversations, 1 are cut" in task.notes[1] and "3 with no reply, and 1 whose" in task.notes[1]
+        "Of 7 conversations, 1 are cut" in task.notes[1]
+        and "4 with no question or no reply, and 1 whose" in task.notes[1]
     )
     assert task.size("train") == 2 and task.train_batch(0, 2)["labels"].shape == (2, 48)
     with pytest.raises(DataError, match="raise --seq-len"):
@@ -168,6 +220,7 @@ def test_a_bad_record_is_named_by_its_line(write, chatml, record, message):
     [
         ("{{ raise_exception.__globals__.json }}", "unsafe"),
         ("{{ messages.clear() }}", "unsafe"),
+        ("{{ ('{0.__globals__.json}' | attr('format'))(raise_exception) }}", "unsafe"),
         ("{% include 'a.jsonl' %}", "no loader"),
         ("{% for n in range(99999) %}{{ 'a' * 99999 }}{% endfor %}", "writes more than"),
         ("{% if %}", "not valid Jinja"),
