@@ -122,6 +122,9 @@ class TextFile:
         try:
             with library.open(file, **options) as stream:
                 yield from iter(lambda: stream.read(_BLOCK), b"")
+            # Python takes a damaged later frame for the end of the file.
+            if file.read(_BLOCK).strip(b"\0"):
+                raise EOFError("its end cannot be unpacked")
         except (EOFError, OSError, own_error) as error:
             raise DataError(
                 f"{self.path} is a damaged {packing} file ({error}). Copy or pack it again."

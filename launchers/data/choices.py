@@ -64,7 +64,9 @@ def select_files(settings: Settings) -> Selection:
 def _unlabelled(path: Path, settings: Settings) -> bool:
     columns = [settings.text_column, settings.label_column]
     with suppress(NoColumnError):
-        return all(cells[1].strip() in NO_LABEL for _, cells in read_table(TextFile(path), columns))
+        # Hugging Face's datasets writes -1 for a hidden class.
+        labels = (cells[1].strip() for _, cells in read_table(TextFile(path), columns))
+        return all(label in (*NO_LABEL, "-1") for label in labels)
     return any(islice(read_table(TextFile(path), columns[:1]), 1))
 
 

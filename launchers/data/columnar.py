@@ -41,7 +41,7 @@ def _parquet(source: Any) -> tuple[Any, Callable[[list[str]], Iterator[Any]]]:
     from pyarrow.parquet import ParquetFile
 
     # With a buffer and no reading ahead, a row group of any size streams.
-    parquet = ParquetFile(source, buffer_size=_BATCH_BYTES, pre_buffer=False)
+    parquet = ParquetFile(source, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True)
 
     def read(columns: list[str]) -> Iterator[Any]:
         for place in range(parquet.num_row_groups):

@@ -12,7 +12,8 @@ from accel.errors import DataError
 from accel.textfiles import TextFile
 
 JSON_SUFFIXES = (".jsonl", ".jsonlines", ".ndjson", ".ldjson", ".json")
-_TABLE_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".tab")
+_COLUMNAR_SUFFIXES = {".parquet": "parquet", ".arrow": "arrow", ".feather": "arrow"}
+_TABLE_SUFFIXES = (*JSON_SUFFIXES, *_COLUMNAR_SUFFIXES, ".csv", ".tsv", ".tab")
 # What packing a file, or cutting it with `split`, adds to its name.
 _ADDED = re.compile(r"(\.(gz|xz|bz2|zstd?|(part)?\d+))+$")
 _COLUMNAR = {b"PAR1\x15": "parquet", b"ARROW1\0\0": "arrow", b"\xff\xff\xff\xff": "arrow stream"}
@@ -30,7 +31,8 @@ def is_token_file(path: Path) -> bool:
 
 def columnar_format(path: Path) -> str | None:
     with suppress(OSError), open(path, "rb") as file:
-        head = file.read(8)
+        if not (head := file.read(8)):  # A download that failed is no empty table.
+            return _COLUMNAR_SUFFIXES.get(suffix(path))
         return next((name for magic, name in _COLUMNAR.items() if head.startswith(magic)), None)
     return None
 

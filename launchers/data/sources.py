@@ -22,10 +22,13 @@ _DESCRIPTIONS = (
 def find_files(patterns: Iterable[str], flag: str = "--data", out: str | None = None) -> list[Path]:
     """Arguments keep their order; within a folder or a glob, part2 comes before part10.
 
-    Nothing is taken from the run folder `out`, unless an argument names it exactly.
+    Nothing is taken from the run folder `out`, unless an argument names a file in it.
     """
     files: dict[str, Path] = {}
+    out = out and os.path.realpath(os.path.expanduser(out))
     for pattern in patterns:
+        if os.path.realpath(os.path.expanduser(pattern)) == out:  # The shell has expanded `data/*`.
+            continue
         for path in _expand(pattern, flag, out):
             if path.suffix == ".idx":
                 path = path.with_suffix(".bin")
@@ -100,35 +103,34 @@ def _files_under(name: str) -> Iterator[Path]:
 def _data_among(paths: list[Path], pattern: str, out: str | None) -> list[Path]:
     """Without the files that describe data, and those of runs: a run kept beside its data must resume."""
     named = {Path(pattern), *Path(pattern).parents}
-    own = os.path.realpath(os.path.expanduser(out)) if out else None
 
     @cache
     def in_a_run(folder: Path) -> bool:
         if folder in named or folder == folder.parent:
             return False
-        return os.path.realpath(folder) == own or (folder / "run.json").is_file() or in_a_run(folder.parent)
+        return os.path.realpath(folder) == out or (folder / "run.json").is_file() or in_a_run(folder.parent)
 
     shards = cache(_saved_shards)
     for folder in {path.parent for path in paths}:
-        if lost := sorted(name for name in shards(folder) if not (folder / name).is_file()):
+        if lost := sorted(name for name in shards(folder) or () if not (folder / name).is_file()):
             raise DataError(f"{folder} lacks {lost[0]}, which its state.json lists. Copy the folder again.")
     return [
         path
         for path in paths
         if path.name.lower() not in _DESCRIPTIONS
         and not in_a_run(path.parent)
-        and path.name in (shards(path.parent) or [path.name])
+        and ((listed := shards(path.parent)) is None or path.name in listed)
     ]
 
 
-def _saved_shards(folder: Path) -> set[str]:
-    """Of a folder from `Dataset.save_to_disk`, which `map` and `filter` also fill with their caches."""
+def _saved_shards(folder: Path) -> set[str] | None:
+    """The data files, if `Dataset.save_to_disk` wrote the folder. `map` and `filter` add caches to it."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         if (folder / "dataset_info.json").is_file():
             return {
                 file["filename"] for file in json.loads((folder / "state.json").read_bytes())["_data_files"]
             }
-    return set()
+    return None
 
 
 def _wanted(name: str) -> bool:

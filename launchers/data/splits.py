@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from accel.errors import DataError
+from accel.launchers.data.formats import is_table, is_token_file
 from accel.launchers.data.sources import describe, find_files
 from accel.plan.settings import Settings
 
@@ -18,6 +19,7 @@ _WORDS = {
 }
 # A project's train.py and test.py are not its data's parts.
 _PROGRAMS = (".py", ".ipynb", ".sh", ".js", ".ts", ".c", ".cpp", ".go", ".rs", ".java", ".md", ".rst")
+_PAPERWORK = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?", re.IGNORECASE)
 
 
 def find_parts(settings: Settings) -> tuple[Files, list[str]]:
@@ -28,11 +30,12 @@ def find_parts(settings: Settings) -> tuple[Files, list[str]]:
         for part, patterns in (("valid", settings.valid_data), ("test", settings.test_data))
         if patterns
     }
-    named, notes = _by_name(found), []
-    if named and not settings.file_splits:
-        held_out = describe(named["valid"] + named["test"])
-        notes.append(f"Under --no-file-splits, {held_out} is joined with the rest and may be trained on.")
-    files = named if named and settings.file_splits else {"train": found, "valid": [], "test": []}
+    named = _by_name(found)
+    if named and settings.file_splits:
+        files = named
+    else:
+        paperwork = _paperwork(found, settings) if settings.file_splits else []
+        files = {"train": [path for path in found if path not in paperwork], "valid": [], "test": []}
     taken = {os.path.realpath(path) for paths in given.values() for path in paths}
     files = {
         part: given.get(part) or [path for path in paths if os.path.realpath(path) not in taken]
@@ -42,28 +45,64 @@ def find_parts(settings: Settings) -> tuple[Files, list[str]]:
         raise DataError(
             "Every file of --data is also held out. Give other files to --valid-data or --test-data."
         )
-    if named and settings.file_splits:
+    notes = []
+    if not settings.file_splits:
+        if named:
+            held_out = describe(named["valid"] + named["test"])
+            notes.append(f"Under --no-file-splits, {held_out} is joined with the rest and may be trained on.")
+        return files, notes
+    if named:
         listed = "; ".join(f"{part} is {describe(paths)}" for part, paths in files.items() if paths)
         notes.append(f"The files are parts: {listed}. --no-file-splits would join them.")
-        used = {os.path.realpath(path) for paths in files.values() for path in paths}
-        if unused := [path for path in found if os.path.realpath(path) not in used]:
-            notes.append(f"Left out, as belonging to no part: {describe(unused)}.")
+    used = {os.path.realpath(path) for paths in files.values() for path in paths}
+    if unused := [path for path in found if os.path.realpath(path) not in used]:
+        notes.append(
+            f"Left out, as belonging to no part: {describe(unused)}. To choose for yourself, add "
+            "--no-file-splits, and name the held-out files with --valid-data and --test-data."
+        )
+    names = _read_names(found)
+    doubtful = [path for path in files["train"] if names[path][0] in PARTS[1:]]
+    if doubtful and len(found) > 1:
+        notes.append(
+            f"{describe(doubtful)} is trained on. If it is meant to be held out, name it with --valid-data "
+            "or --test-data."
+        )
     return files, notes
+
+
+def _paperwork(paths: list[Path], settings: Settings) -> list[Path]:
+    """The README and licence of a downloaded data set, unless they were asked for or lie among other text."""
+    asked = {Path(os.path.expanduser(pattern)) for pattern in settings.data}
+    papers = [path for path in paths if _PAPERWORK.fullmatch(path.name) and path not in asked]
+    others = [path for path in paths if path not in papers]
+    if (
+        papers
+        and others
+        and all(is_token_file(path) or is_table(path, settings.text_column) for path in others)
+    ):
+        return papers
+    return []
 
 
 def _by_name(paths: list[Path]) -> Files | None:
     """The parts, if the names set some files apart from the training data."""
-    root = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
-    names = {path: _read_name(Path(os.path.relpath(path, root))) for path in paths}
+    names = _read_names(paths)
     files = {part: [path for path in paths if names[path][0] == part] for part in PARTS}
     held_out = {names[path][1] for path in files["valid"] + files["test"]}
-    # wiki.train and wiki.test belong together; train_robbery and test_pilot are two books.
-    if held_out and {names[path][1] for path in files["train"]} & {"", *held_out}:
+    trained = {names[path][1] for path in files["train"]}
+    # mnli_train and mnli_dev_matched belong together; train_robbery and test_pilot are two books.
+    if any(set(own.split()) <= set(other.split()) for own in trained for other in held_out):
         return files
     files = {part: [path for path in files[part] if _read_word(path.name) == (part, "")] for part in PARTS}
     apart = {*files["valid"], *files["test"]}
     files["train"] = [path for path in paths if path not in apart]
     return files if apart and files["train"] else None
+
+
+def _read_names(paths: list[Path]) -> dict[Path, tuple[str | None, str]]:
+    """A folder that holds all of them says nothing of their parts."""
+    root = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
+    return {path: _read_name(Path(os.path.relpath(path, root))) for path in paths}
 
 
 def _read_name(path: Path) -> tuple[str | None, str]:

@@ -14,10 +14,9 @@ from typing import Any
 from accel.errors import DataError, suggest
 from accel.launchers.data.columnar import read_rows
 from accel.launchers.data.formats import JSON_SUFFIXES, columnar_format, plain_name, suffix
-from accel.textfiles import MAX_LINE, TextFile, read_text
+from accel.textfiles import MAX_LINE, TextFile
 
 HEADER_WITHIN = 50  # lines
-MAX_JSON_ARRAY = 256 * 2**20  # bytes; an array is read whole
 _SEPARATORS = ",\t;|"
 _FLAGS = ("--text-column", "--label-column")
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
@@ -34,10 +33,9 @@ def read_table(file: TextFile, columns: Sequence[str]) -> Iterator[Record]:
     if columnar_format(file.path):
         rows = read_rows(file, lambda names: [names[at] for at in _locate(str(file.path), names, columns)])
         return _object_records(file, rows, columns)
-    head = list(islice(file.lines(), HEADER_WITHIN))
-    if items := _json_items(file, head):
+    if items := _json_items(file):
         return _object_records(file, items, columns)
-    return _separated_records(file, _find_header(file, head, columns))
+    return _separated_records(file, _find_header(file, columns))
 
 
 def read_records(
@@ -50,20 +48,21 @@ def read_records(
             file, lambda names: [name for name in names if plain_name(name) in known] or names
         )
         return
-    head = list(islice(file.lines(), HEADER_WITHIN))
-    if items := _json_items(file, head):
+    if items := _json_items(file):
         for line, item in items:
-            if not isinstance(item, dict | list):
+            if not isinstance(item, dict):
                 raise DataError(f"{file.path}, line {line}: not a JSON object. Write each record in {{ }}.")
-            yield line, item if isinstance(item, dict) else {layouts[0][0]: item}
+            yield line, item
         return
+    headers = []
     for columns in layouts:
         with suppress(NoColumnError):
-            header = _find_header(file, head, columns)
-            break
-    else:
+            headers.append(_find_header(file, columns))
+    if not headers:
         wanted = "; ".join(" and ".join(columns) for columns in layouts)
         raise NoColumnError(f"{file.path} is not JSON, and has no header with any of: {wanted}. Add one.")
+    # Further down, a cell that reads "conversation" is data.
+    header = min(headers, key=lambda header: header.line)
     places = [place for place, name in enumerate(header.names) if plain_name(name) in known]
     for line, cells in _separated_records(file, replace(header, places=places)):
         yield line, {header.names[place]: cell for place, cell in zip(places, cells, strict=True)}
@@ -74,15 +73,12 @@ def place_in(path: Path) -> str:
     return f"{path}, {'row' if columnar_format(path) else 'line'}"
 
 
-def _json_items(file: TextFile, head: list[str]) -> Iterator[tuple[int, Any]] | None:
-    start = "".join(line.strip()[:20] for line in head)
+def _json_items(file: TextFile) -> Iterator[tuple[int, Any]] | None:
+    start = next(file.chunks(), "").lstrip()
     if re.match(r"\[\s*\{", start):
         return _array_items(file)
-    return (
-        _line_items(file)
-        if start.startswith("{") or suffix(file.path) in JSON_SUFFIXES or not start
-        else None
-    )
+    is_json = start.startswith("{") or suffix(file.path) in JSON_SUFFIXES or not start
+    return _line_items(file) if is_json else None
 
 
 def _find(column: str, names: Sequence[str]) -> list[int]:
@@ -118,17 +114,27 @@ def _line_items(file: TextFile) -> Iterator[tuple[int, Any]]:
 
 
 def _array_items(file: TextFile) -> Iterator[tuple[int, Any]]:
-    text, decoder = read_text(file.path, MAX_JSON_ARRAY).rstrip(), json.JSONDecoder(strict=False)
+    """One item at a time: an array is often one line of hundreds of megabytes."""
+    chunks, decoder = file.chunks(), json.JSONDecoder(strict=False)
+    text = next(chunks)
     end, counted, number = text.index("[") + 1, 0, 1
     while True:
         start = _BETWEEN_ITEMS.match(text, end).end()  # type: ignore[union-attr]
-        if start == len(text) - 1 and text[start] == "]":
-            return
-        number, counted = number + text.count("\n", counted, start), start
+        lines, counted = text.count("\n", counted, start), start
+        number += lines
         try:
             item, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            raise _bad_json(file, getattr(error, "lineno", number), error) from None
+            rest, more = text[start:], next(chunks, "")
+            if more and len(rest) <= MAX_LINE:  # The item may only be cut off.
+                text, end, counted = rest + more, 0, 0
+                continue
+            if rest.rstrip() == "]":
+                return
+            stop = min(getattr(error, "pos", start), len(text.rstrip()))
+            # Where the file just ends, the last line that holds anything is at fault.
+            line = number + text.count("\n", start, stop) if rest else number - lines
+            raise _bad_json(file, line, error) from None
         yield number, item
 
 
@@ -199,11 +205,11 @@ def _cells(line: str, separator: str) -> list[str]:
         return line.split(separator)
 
 
-def _find_header(file: TextFile, head: list[str], columns: Sequence[str]) -> _Header:
+def _find_header(file: TextFile, columns: Sequence[str]) -> _Header:
     """The first line that names the columns. What stands above it is a title."""
     usual = "\t" if suffix(file.path) in (".tsv", ".tab") else ","
     candidates = []
-    for line, text in enumerate(head, 1):
+    for line, text in enumerate(islice(file.lines(), HEADER_WITHIN), 1):
         for separator in dict.fromkeys(usual + _SEPARATORS):
             names = [cell.strip() for cell in _cells(text[:20_000], separator)]
             found = sum(bool(_find(column, names)) for column in columns)

@@ -80,6 +80,8 @@ def test_a_folder_saved_by_datasets(tmp_path):
         data = load(given, task="classify")
         assert [rows_of(data, part) for part in PARTS] == [ROWS, [(text, "neg") for text, _ in ROWS], []]
     assert rows_of(load(tmp_path / "train", task="classify")) == ROWS
+    datasets.Dataset.from_dict({"text": []}).save_to_disk(tmp_path / "train/nothing")
+    assert text_of(load(tmp_path / "train")) == "\n".join(FRAME.text)
     next(tmp_path.glob("train/data-*")).unlink()
     with pytest.raises(DataError, match="lacks data-0000"):
         load(tmp_path)
@@ -90,6 +92,20 @@ def test_a_file_cut_short_is_named(tmp_path, name):
     WRITERS[name](path := tmp_path / name)
     path.write_bytes(path.read_bytes()[:-30])
     with pytest.raises(DataError, match=f"{name} is a damaged"):
+        load(path)
+
+
+@pytest.mark.parametrize(("content", "message"), [("", "is a damaged"), ("<html>\n", "no column is called")])
+def test_a_failed_download_is_not_trained_on(write, content, message):
+    FRAME.to_parquet(write("a.parquet", b""))
+    with pytest.raises(DataError, match=rf"b\.parquet.*{message}"):
+        load(write("b.parquet", content).parent)
+
+
+def test_a_page_that_fails_its_checksum_is_named(tmp_path):
+    FRAME.to_parquet(path := tmp_path / "a.parquet", compression=None, write_page_checksum=True)
+    path.write_bytes(path.read_bytes().replace(b"third", b"thirt", 1))
+    with pytest.raises(DataError, match=r"a\.parquet is a damaged"):
         load(path)
 
 

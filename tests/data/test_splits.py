@@ -25,6 +25,7 @@ def parts_of(data):
         ("web_train_001.txt web_train_002.txt", "web_val_000.txt", "", ""),
         ("train.txt", "dev_matched.txt dev_mismatched.txt", "", ""),
         ("TinyStoriesV2-GPT4-train.txt", "TinyStoriesV2-GPT4-valid.txt", "", ""),
+        ("mnli_train.txt", "mnli_dev_matched.txt mnli_dev_mismatched.txt", "", ""),
         ("newsTrain.txt", "", "newsTest.txt", ""),
         ("part1.txt part2.txt", "valid.txt", "", ""),
         ("contest.txt test_pilot.txt train_robbery.txt", "", "", ""),
@@ -39,6 +40,22 @@ def test_files_named_for_a_part_are_that_part(write, tmp_path, train, valid, tes
         data = load(tmp_path / given)
         assert [sorted(part) for part in parts_of(data)] == [sorted(p.split()) for p in (train, valid, test)]
         assert any("Left out" in note for note in data.notes) == bool(unused)
+
+
+def test_a_name_that_may_mean_a_held_out_part_is_pointed_out(write, tmp_path):
+    write("train_data.txt", "a ")
+    held_out = write("test_set.txt", "b ")
+    assert "test_set.txt is trained on. If it is meant to be held out" in load(tmp_path).notes[0]
+    assert load(tmp_path, test_data=(str(held_out),), split=(9, 0, 1)).notes[0].startswith("--split cuts")
+
+
+def test_the_readme_of_a_downloaded_data_set_is_not_data(write, tmp_path):
+    readme = write("README.md", "about ")
+    write("data/train-00000-of-00001.jsonl", '{"text": "row"}')
+    assert text_of(data := load(tmp_path)) == "row" and "README.md" in data.notes[0]
+    assert "about" in text_of(load(tmp_path, file_splits=False))
+    assert "about" in text_of(load(readme, tmp_path / "data"))
+    assert "about" in text_of(load(write("book.txt", "prose").parent))
 
 
 def test_flags_win_over_names_and_their_files_are_never_trained_on(write, tmp_path):
@@ -73,7 +90,7 @@ def test_labelled_files_share_their_classes(write, tmp_path):
         [("c", "yes")],
         [("d", "no")],
     ]
-    for unlabelled in ("id,text\n1,d\n", "text,label\nd,\n"):
+    for unlabelled in ("id,text\n1,d\n", "text,label\nd,\n", "text,label\nd,-1\n"):
         write("test.csv", unlabelled)
         data = load(tmp_path, task="classify")
         assert rows_of(data, "test") == [] and "has no labels" in data.notes[1]

@@ -121,6 +121,20 @@ def test_a_bad_table_is_named_with_line_and_cause(write, name, content, message)
         load(write(name, content), task="classify")
 
 
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_json_array_is_streamed(write, monkeypatch, indent):
+    records = [{"text": f"é [{number}], " * (number % 9), "label": number} for number in range(200)]
+    text = json.dumps(records, indent=indent, ensure_ascii=False)
+    monkeypatch.setattr("accel.textfiles._BLOCK", 61)
+    for module in ("accel.textfiles", "accel.launchers.data.tables"):
+        monkeypatch.setattr(f"{module}.MAX_LINE", 500)
+    assert list(read_table(TextFile(write("a.json", text + "\n" * 99)), ["text", "label"])) == [
+        (2 + 4 * row["label"] if indent else 1, [row["text"], str(row["label"])]) for row in records
+    ]
+    with pytest.raises(DataError, match=f"line {404 if indent else 1}: not valid JSON"):
+        list(read_table(TextFile(write("a.json", text.replace(": 100", ": ?"))), ["text"]))
+
+
 def labelled(write, values, task):
     return load(write("a.csv", table([("x", value) for value in values], separator=";")), task=task)
 

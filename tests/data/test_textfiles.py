@@ -76,6 +76,13 @@ def test_what_cannot_be_read_is_named(write, content, message):
         read_text(write("a.txt", content), 2**21)
 
 
+@pytest.mark.parametrize("packing", ["xz", "bzip2", "zstd in two frames"])
+def test_a_damaged_later_frame_is_not_taken_for_the_end(write, packing):
+    first, second = SAVED_AS[packing](TEXT), SAVED_AS[packing](random.Random(0).randbytes(200_000).hex())
+    with pytest.raises(DataError, match=r"a\.txt is a damaged"):
+        read_text(write("a.txt", first + b"?" + second[1:]), 2**21)
+
+
 def test_windows_1252_that_happens_to_be_valid_utf8_in_places(write):
     text = "« Un café\xa0», “IRMÃ”, „Spaß“, “CAFÉ”, “olé…” à côté, déjà été"
     assert read_text(write("a.txt", text.encode("cp1252")), 1000) == text
