@@ -39,6 +39,9 @@ class BackgroundSaver:
         self._thread = threading.Thread(target=self._finish, args=(postponed, self._group), daemon=True)
         self._thread.start()
 
+    def is_writing(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
     def wait(self) -> None:
         """Return once the checkpoint is whole on the disk, or raise what stopped it, alike on all ranks."""
         if self._thread:

@@ -52,7 +52,7 @@ class Checkpoints:
     """`identity` is what each checkpoint says of its run: "model", "frozen", "data" and "settings"."""
 
     def __init__(self, folder: RunFolder, identity: Mapping[str, Any], settings: Settings) -> None:
-        # Only the first rank's is kept up.
+        # Only the first rank updates it.
         self.health = Health()
         self._folder = folder
         self._identity = json.loads(json.dumps(identity))
@@ -60,7 +60,7 @@ class Checkpoints:
         self._interval = math.inf if settings.save_every else 60 * settings.save_minutes or math.inf
         self._saved_at = time.monotonic()
         self._saver, self._remover = BackgroundSaver(), ThreadPoolExecutor(1)
-        self._latest = 0  # It may not be on the disk yet.
+        self._latest = 0  # The step saved last, which may not be on the disk yet.
         self._found: list[Path] = on_first_rank(folder.checkpoints)
 
     def refuse_another_run(self) -> None:
@@ -120,10 +120,10 @@ class Checkpoints:
     def save(self, engine: Engine, progress: Progress) -> None:
         """Returns once the state is in host memory. `wait` returns once it is on the disk."""
         extra = {**self._identity, "position": progress.position, "metrics": valid_json(progress.row or {})}
-        path, frozen = self._folder.checkpoint(engine.steps), self._identity["frozen"] is None
+        path, with_frozen = self._folder.checkpoint(engine.steps), self._identity["frozen"] is None
         self.wait()
         self.tidy()
-        self._saver.save(lambda: engine.save(path, extra=extra, frozen=frozen))
+        self._saver.save(lambda: engine.save(path, extra=extra, frozen=with_frozen))
         self._latest, self._saved_at = engine.steps, time.monotonic()
 
     def wait(self) -> None:
@@ -141,7 +141,7 @@ class Checkpoints:
         return time.monotonic() - self._saved_at >= self._interval
 
     def is_best(self, validation_loss: float | None) -> bool:
-        """Whether no checkpoint has one as low. Collective."""
+        """Whether this loss is lower than that of every checkpoint. All ranks must call it."""
         lowest = on_first_rank(lambda: self.health.validation_loss(self.best()))
         return validation_loss is not None and validation_loss < lowest
 
@@ -150,19 +150,22 @@ class Checkpoints:
 
     def tidy(self) -> None:
         """Remove all but the newest --keep, the best, and the last that is known to be sound."""
-        if current_ranks().rank == 0 and len(steps := self._steps()) > self._keep:
+        # A new checkpoint has its name a moment before that name is safe on the disk.
+        if current_ranks().rank or self._saver.is_writing() or self.has_failed():
+            return
+        if len(steps := self._steps()) > self._keep:
             for step in set(steps[self._keep :]) - {self.health.best(steps), self._last_sound(steps)}:
                 if hidden := self._folder.retire(self._folder.checkpoint(step)):
                     self._remover.submit(shutil.rmtree, hidden, ignore_errors=True)
 
     def way_back(self) -> str:
-        """For the message of a run that has gone wrong. Collective."""
+        """The end of a failed run's message: how to go back. All ranks must call it."""
         self.wait()
         step = on_first_rank(lambda: self._last_sound(self._steps()))
         if step is None:
             return ""
         path = shlex.quote(str(self._folder.checkpoint(step)))
-        return f" To go on from the last sound checkpoint, add that to: accel train --resume --from {path}"
+        return f" To go on from the last sound checkpoint, add your change to: accel train --resume --from {path}"
 
     def _steps(self) -> list[int]:
         return [*map(step_of, self._folder.checkpoints())]

@@ -7,8 +7,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from accel.launchers.processes.heartbeat import FOLDER_VARIABLE
+from accel.engines.base import Engine
+from accel.launchers.processes.heartbeat import FOLDER_VARIABLE, RECORD
 from accel.launchers.processes.watchdog import Watchdog
+from accel.launchers.training.recipe import Recipe
 from tests.cli.support import environment, is_gone, losses, rows, spawn, wait_for
 
 RANK = """
@@ -54,6 +56,30 @@ def test_long_work_is_waited_for_and_the_rank_that_is_not_waiting_is_named(tmp_p
             rank.wait()
     assert "in stuck_reading_data\naccel: rank 1 has made no progress for 0.5 s" in verdict
     assert "all_reduce" not in verdict
+
+
+def test_only_passes_of_the_model_are_timed_and_each_has_its_own_beat(train, tmp_path, monkeypatch):
+    seen = {}
+
+    def note_what_the_launcher_reads(owner, name):
+        original = getattr(owner, name)
+
+        def noting(*args, **options):
+            seen.setdefault(name, []).append(RECORD.unpack((tmp_path / "0.beat").read_bytes()))
+            return original(*args, **options)
+
+        monkeypatch.setattr(owner, name, noting)
+
+    note_what_the_launcher_reads(Recipe, "read_data")
+    for name in ("save", "train_step", "eval_step"):
+        note_what_the_launcher_reads(Engine, name)
+    monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    train("run", "--save-every", 4, "--split", 1, 1, 0)
+    patient = {name: {record[2] for record in records} for name, records in seen.items()}
+    assert patient == {"read_data": {True}, "save": {True}, "train_step": {False}, "eval_step": {False}}
+    assert len({beats for beats, _, _ in seen["eval_step"]}) == len(seen["eval_step"]) > 10
 
 
 def test_a_stopped_rank_is_named_and_the_job_restarts(train, recipe):

@@ -161,6 +161,14 @@ def test_a_run_among_its_data_resumes_from_anywhere(command, train, text, tmp_pa
     assert command("generate", "--from", f"{folder}/model", *SAMPLE).code == 0
 
 
+def test_a_command_may_be_repeated_once_the_shell_finds_the_run_among_the_data(train, text):
+    Path("d").mkdir()
+    shutil.copy(text, "d")
+    for stop in (2, 4):
+        train("d/run", "--resume", "--stop-at", stop, "--data", *Path("d").iterdir())
+    assert len(rows("d/run")) == 4
+
+
 def test_a_run_of_the_first_release_resumes_on_the_split_that_it_had(command, recipe, train):
     for name in ("train", "val"):
         (np.random.default_rng(len(name)).integers(0, 65, 500).astype("<u2")).tofile(f"{name}.bin")
@@ -219,6 +227,23 @@ def test_training_goes_on_while_a_checkpoint_is_written(train, slow_disk, monkey
     ours.verify()
     assert during == [[]] and kept("run") == [4, 8, 12]
     assert all(ours.read(key).equal(theirs.read(key)) for key in theirs.contents["tensors"])
+
+
+def test_an_old_checkpoint_stays_until_the_new_ones_name_is_on_the_disk(train, monkeypatch):
+    renamed, synced, during, sync_folder = threading.Event(), threading.Event(), [], writer._sync_folder
+
+    def slow_sync(path):
+        if path.name == "checkpoints" and kept("run")[-1] == 8:
+            renamed.set()
+            synced.wait(60)
+        sync_folder(path)
+
+    monkeypatch.setattr(background_save, "SMALL_BYTES", 0)
+    monkeypatch.setattr(writer, "_sync_folder", slow_sync)
+    at_step(monkeypatch, [9], lambda: not renamed.wait(60))
+    at_step(monkeypatch, [11], lambda: during.append(kept("run")) or synced.set())
+    train("run", "--save-every", 4, "--keep", 1, "--split", 1, 0, 0)
+    assert during == [[4, 8]] and kept("run") == [12]
 
 
 def test_a_failed_run_finishes_its_save(train, slow_disk, monkeypatch):
