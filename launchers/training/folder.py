@@ -21,6 +21,8 @@ _CHECKPOINT = re.compile(r"step-(\d{8,})")
 _LOCK = ".lock"
 # A process that is reading a checkpoint marks this file of it as in use.
 MANIFEST = "manifest.json"
+# In a checkpoint that holds another run's frozen weights.
+_NEEDED_BY = "needed-by.txt"
 # Left by a file browser, or by a start that was killed before it wrote anything.
 _HARMLESS = {_LOCK, ".run.json.tmp", ".DS_Store", "lost+found"}
 # The shell opens `> run/train.log` before the command starts.
@@ -154,12 +156,20 @@ class RunFolder:
         return target
 
     def retire(self, old: Path) -> Path | None:
-        """Hide a checkpoint, so that a kill never leaves half of one under its name. Not one being read."""
+        """Hide a checkpoint, so that a kill never leaves half of one under its name. None if it must stay."""
         with writing(old), ExitStack() as held:
             with suppress(OSError):
                 if not claim_if_unused(held.enter_context((old / MANIFEST).open("rb+"))):
                     return None
+            if (old / _NEEDED_BY).exists():
+                return None
             return old.rename(old.with_name(f".{old.name}.removed"))
+
+
+def pin(checkpoint: str, needed_by: RunFolder) -> None:
+    """Stop a checkpoint's own run from removing it."""
+    with suppress(OSError):  # It may be read-only, or another user's.
+        Path(checkpoint, _NEEDED_BY).write_bytes(os.fsencode(needed_by.path.resolve()) + b"\n")
 
 
 def step_of(checkpoint: Path) -> int:

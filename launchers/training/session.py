@@ -28,7 +28,7 @@ from accel.launchers.terminal import say
 from accel.launchers.trackers import Trackers
 from accel.launchers.training import metrics
 from accel.launchers.training.checkpoints import Checkpoints, Progress
-from accel.launchers.training.folder import RunFolder, write_whole, writing
+from accel.launchers.training.folder import RunFolder, pin, run_of, write_whole, writing
 from accel.launchers.training.health import Health
 from accel.launchers.training.loop import Loop, last_step
 from accel.launchers.training.monitor import Monitor
@@ -36,6 +36,7 @@ from accel.launchers.training.recipe import Recipe
 from accel.launchers.training.stopping import StopRequest
 from accel.launchers.training.stored import curve_settings, settings_to_store
 from accel.launchers.training.together import on_first_rank
+from accel.models.config import ModelConfig
 from accel.models.huggingface.files import GENERATION
 from accel.plan.memory import check_fits, out_of_memory_advice
 from accel.plan.resolve import Request
@@ -85,7 +86,7 @@ def run_training(request: Request, new_folder: str, back_to: int | None, heart: 
             engine = build_engine(builder, plan)
             say(f"memory: {before} before building the model, {format_bytes(hw.memory_allocated())} after")
             progress = checkpoints.resume(engine, back_to)
-            logged = on_first_rank(_open_folder, folder, recipe, engine, data, checkpoints)
+            logged = on_first_rank(_open_folder, folder, recipe, engine, data, checkpoints, builder.config)
             _train_in(
                 folder, engine, task, checkpoints, replace(progress, row=None) if logged else progress, heart
             )
@@ -140,11 +141,23 @@ def _train_in(
 
 
 def _open_folder(
-    folder: RunFolder, recipe: Recipe, engine: Engine, data: Dataset, checkpoints: Checkpoints
+    folder: RunFolder,
+    recipe: Recipe,
+    engine: Engine,
+    data: Dataset,
+    checkpoints: Checkpoints,
+    model: ModelConfig,
 ) -> bool:
     """Describe the run, and go back to the engine's step. Return whether that has its line of metrics."""
     folder.remove_leftovers()  # First, since they may be what fills the disk.
-    folder.describe(settings_to_store(recipe.request, engine.plan))
+    stored = settings_to_store(recipe.request, engine.plan)
+    # The run that holds the frozen weights may train on, which would replace its newest checkpoint.
+    for origin in model.origins if model.is_partly_frozen else ():
+        if base := run_of(origin):
+            pin(origin, folder)
+            if "from_" in stored and os.path.realpath(stored["from_"]) == os.path.realpath(base.path):
+                stored["from_"] = origin
+    folder.describe(stored)
     write_whole(folder.path / "plan.json", json.dumps(engine.plan.to_json(), indent=2) + "\n")
     with writing(folder.path):
         save_tokenizer(data.tokenizer, folder.path)

@@ -133,6 +133,16 @@ def test_lora_gives_the_cpus_curve_on_each_backend(command, accelerator):
     assert losses("device") == pytest.approx(losses("host"), rel=1e-4)
 
 
+def test_an_adapter_outlives_more_training_of_the_run_that_it_came_from(command):
+    assert command(*tuning(), "--steps", 1, "--keep", 1, "--split", 1, 0, 0, "--out", "first").code == 0
+    words = ["train", "--from", "first", "--task", "chat", "--data", "chats.jsonl", "--lora", 2, "--steps", 2]
+    for out, flags in (("whole", []), ("run", ["--stop-at", 1])):
+        assert command(*words, "--out", out, *flags).code == 0
+    assert command("train", "--resume", "--out", "first", "--steps", 3).code == 0
+    assert command("train", "--resume", "--out", "run").code == 0
+    assert losses("run") == losses("whole")
+
+
 def test_what_lora_cannot_do_is_refused(command):
     words = [*tuning(), "--steps", 1]
     Path("mine.jinja").write_text(TEMPLATE.replace("Be kind", "Be bold"))
