@@ -3,7 +3,7 @@
     python -m benchmarks.save_stall [--threads 1] [--repeat 3] [--at-once]
 
 The stall is the time of a save and the steps that follow it, less that of as many steps with no save, so it
-includes whatever the writing thread takes from the training. `--at-once` also runs on accel 0.1.0.
+includes whatever the writing thread takes from the training. `--at-once` runs on the first release too.
 """
 
 import argparse

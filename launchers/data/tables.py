@@ -93,9 +93,11 @@ def _locate(where: str, names: Sequence[str], columns: Sequence[str]) -> list[in
         found = _find(column, names)
         if not found:
             shown = ", ".join(repr(name[:30]) for name in names[:12])
+            is_chat = {"messages", "conversations", "instruction", "completion"} & {*map(plain_name, names)}
+            fix = f"{flag}, or add --task chat" if is_chat else flag
             raise NoColumnError(
                 f"{where}: no column is called {column!r}; there are {shown or 'none'}. "
-                f"Name the right one with {flag}.{suggest(column, names)}"
+                f"Name the right one with {fix}.{suggest(column, names)}"
             )
         if len(found) > 1:
             raise DataError(f"{where}: {len(found)} columns are called {column!r}. Rename all but one.")

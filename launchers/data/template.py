@@ -1,12 +1,12 @@
 """A tokenizer's chat template: a stranger's Jinja program, run in a sandbox as Transformers runs it."""
 
 import json
-import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
-from itertools import accumulate
+from itertools import accumulate, takewhile
+from operator import eq
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
@@ -133,7 +133,7 @@ class ChatTemplate:
             # Some templates end the last turn with another token than the others.
             closings = [self._closing, *self._special] if self._end else [self._closing]
             rest = after.removeprefix(next(filter(after.startswith, closings), ""))
-            start, end = len(os.path.commonprefix([text, before])), len(text) - len(rest)
+            start, end = sum(takewhile(bool, map(eq, text, before))), len(text) - len(rest)
             is_own_turn = start == len(before) or (self._end and self._end not in before[start:])
             if found and is_own_turn and text.endswith(rest) and start <= end:
                 return start, end

@@ -165,7 +165,7 @@ class Checkpoints:
         if step is None:
             return ""
         path = shlex.quote(str(self._folder.checkpoint(step)))
-        return f" To go on from the last sound checkpoint, add your change to: accel train --resume --from {path}"
+        return f" To go back to the last sound checkpoint, add that to: accel train --resume --from {path}"
 
     def _steps(self) -> list[int]:
         return [*map(step_of, self._folder.checkpoints())]

@@ -35,7 +35,7 @@ def resolve_run(given: Mapping[str, Any]) -> Request:
     """`resolve`, with a resumed run's stored settings under whatever is given now."""
     if checkpoint := chosen_checkpoint(given):
         given = {"out": str(checkpoint.parents[1]), **given}
-        del given["from_"]
+        given.pop("from_", None)
     request = resolve(given, TRAIN_DEFAULTS)
     if not request.settings.resume:
         return request
@@ -52,23 +52,24 @@ def resolve_run(given: Mapping[str, Any]) -> Request:
 
 def chosen_checkpoint(given: Mapping[str, Any]) -> Path | None:
     """The run's own checkpoint that `--resume --from` names. Any other --from is where the run began."""
-    run = run_of(given["from_"]) if given.get("resume") and given.get("from_") else None
-    out = RunFolder(given["out"]) if given.get("out") else run
-    if not (run and out and os.path.realpath(out.path) == os.path.realpath(run.path)):
+    settings = resolve(given).settings  # A config file may give any of the three.
+    if not (settings.resume and settings.from_ and (run := run_of(settings.from_))):
         return None
-    path = Path(os.path.abspath(os.path.expanduser(given["from_"])))
+    if settings.out and os.path.realpath(RunFolder(settings.out).path) != os.path.realpath(run.path):
+        return None
+    path = Path(os.path.abspath(os.path.expanduser(settings.from_)))
     # By the time of a restart, the run may have gone past it and removed it.
     if path not in run.checkpoints() and os.environ.get(ATTEMPT_VARIABLE, "0") == "0":
         kept = ", ".join(str(step_of(kept)) for kept in reversed(run.checkpoints())) or "none"
         raise SettingsError(
-            f"{given['from_']} is not a checkpoint that the run keeps. The steps in {run.checkpoint_root} "
+            f"{settings.from_} is not a checkpoint that the run keeps. The steps in {run.checkpoint_root} "
             f"are: {kept}."
         )
     return path
 
 
 def _completed(folder: RunFolder) -> dict[str, Any]:
-    """The first release joined all files, and took all small ids for bytes. Its runs go on that way."""
+    """The stored settings, and for a run of the first release its defaults: joined files, ids as bytes."""
     stored = folder.stored_settings()
     if "file_splits" in stored:
         return stored

@@ -101,6 +101,17 @@ def test_a_run_goes_back_to_a_chosen_step_and_loses_nothing(train, command, monk
     assert "are: 6, 8, 12" in train("run", *back, code=2).err
 
 
+def test_a_config_file_decides_as_flags_do_whether_a_run_goes_back(train, command, recipe):
+    train("run", "--save-every", 4)
+    Path("new.yaml").write_text("out: new")
+    start = ["--resume", "--from", "run/checkpoints/step-00000004", "--stop-at", 6]
+    assert command(*recipe, *start, "--config", "new.yaml").code == 0
+    assert kept("run") == [4, 8, 12] and len(rows("new")) == 6
+    Path("back.yaml").write_text("resume: true\nfrom: run/checkpoints/step-00000008")
+    assert "Resumed from step 8" in command("train", "--config", "back.yaml", "--steps", 16).out
+    assert "Resumed from step 16" in command("train", "--resume", "--out", "run", "--steps", 17).out
+
+
 @pytest.mark.parametrize(("flags", "reached"), [(["--steps", 100], 10), (["--steps", 3], 3)])
 def test_a_run_that_skips_every_step_fails(train, flags, reached):
     assert "--loss-scale" in train("run", "--precision", "fp16", "--loss-scale", 1e9, *flags, code=2).err

@@ -108,6 +108,7 @@ def test_rows_without_text_are_left_out_and_counted(write):
         ("a.csv", "text,label\na,1\nb,1\n", "has the label '1'"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b", "la', "line 2: not valid JSON"),
         ("a.jsonl", '{"text": "a", "label": 1}\n\n["b", 0]\n', "line 3: not a JSON object"),
+        ("a.jsonl", '{"messages": []}', "line 1: no column is called 'text'.*--task chat"),
         ("a.jsonl", '{"text": "a", "label": [1, 2]}\n', "line 1: 'label' holds a list"),
         ("a.jsonl", '{"text": "\\ud83d", "label": 1}\n', "line 1: .* half of a character"),
         ("a.jsonl", '{"text": ' + "[" * 100_000, "line 1: .*nested too deeply"),
