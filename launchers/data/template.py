@@ -78,7 +78,9 @@ class ChatTemplate:
 
         # What follows a reply, up to its first special token, is how a turn ends.
         probe = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _STAND_IN}]
-        tail = self.render(probe).partition(_STAND_IN)[2]
+        text = self.render(probe)
+        self._refuse_split_tokens(text)
+        tail = text.partition(_STAND_IN)[2]
         added = self.inner.get_added_tokens_decoder()
         special = {at: token.content for at, token in added.items() if token.special}
         self._special = list(special.values())
@@ -111,6 +113,17 @@ class ChatTemplate:
             ]
         # A template that knows no tools writes a call as an empty turn, which would teach silence.
         return text, [span for span in spans if text[slice(*span)].strip() not in ("", self._closing.strip())]
+
+    def _refuse_split_tokens(self, text: str) -> None:
+        """A folder without tokenizer.json may name special tokens that only Transformers keeps whole."""
+        ids = self.inner.encode(text, add_special_tokens=False).ids
+        for token in self._tokens.values():
+            if token and token in text and self.inner.token_to_id(token) not in ids:
+                raise DataError(
+                    f"The tokenizer {self._name} would cut its chat template's {token} into pieces. Save it "
+                    "again with Transformers (AutoTokenizer.from_pretrained(...).save_pretrained(FOLDER)) "
+                    "and give --tokenizer FOLDER."
+                )
 
     def _turn_by_prefix(self, text: str, messages: Sequence[Message], tools: Any, place: int) -> Span | None:
         """What the turn adds to the conversation before it. None where later turns change how it reads."""

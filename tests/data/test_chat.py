@@ -83,6 +83,13 @@ def test_smollm2s_own_template(write, hub_model):
         assert theirs.decode([label for label in labels if label != IGNORE]) == replies
 
 
+def test_a_tokenizer_that_would_split_the_templates_tokens_is_refused(write, tmp_path):
+    save_tokenizer(tmp_path, CHATML).backend_tokenizer.model.save(str(tmp_path))
+    (tmp_path / "tokenizer.json").unlink()
+    with pytest.raises(DataError, match=r"<\|end\|> into pieces"):
+        task_of(write("a.jsonl", json_lines([{"messages": CHATS[0]}])), tmp_path)
+
+
 def test_the_end_of_a_turn_is_trained_where_a_template_leaves_it_unmarked(write, tmp_path, chatml):
     path = write("a.jsonl", json_lines({"messages": chat} for chat in CHATS))
     template = write(
