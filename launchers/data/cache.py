@@ -22,6 +22,7 @@ FORMAT = 2  # raise it when the same files would give other entries
 LIMIT_VARIABLE = "ACCEL_CACHE_GB"
 DEFAULT_LIMIT_GB = 50
 _REMEMBER_ABOVE = 64 * 2**20
+_WINDOW_BYTES = 2**24
 _INDEX = "entry.json"
 
 # An entry's files by name, mapped into memory, and the facts that its builder returned.
@@ -54,8 +55,11 @@ def content_digest(path: Path) -> str:
     state = _state(path)
     if state[0] <= _REMEMBER_ABOVE:
         return _hash(path)
-    # A large corpus is not read again by every rank at every start.
-    return _entry(["digest", os.path.realpath(path), state], lambda _: {"sha256": _hash(path)})[1]["sha256"]
+    # Checking a large entry must not fill the page cache. A corpus stays there, as it is read next.
+    drop_pages = hasattr(os, "posix_fadvise") and cache_folder() in path.parents
+    # A large file is not read again by every rank at every start.
+    key = ["digest", os.path.realpath(path), state]
+    return _entry(key, lambda _: {"sha256": _hash(path, drop_pages)})[1]["sha256"]
 
 
 def progress_bar(action: str, total_bytes: int) -> "tqdm[Any]":
@@ -161,12 +165,14 @@ def _state(path: Path) -> tuple[int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _hash(path: Path) -> str:
+def _hash(path: Path, drop_pages: bool = False) -> str:
     digest = hashlib.sha256()
     try:
         with open(path, "rb") as file:
             while block := file.read(2**20):
                 digest.update(block)
+                if drop_pages and file.tell() % _WINDOW_BYTES == 0:
+                    os.posix_fadvise(file.fileno(), 0, file.tell(), os.POSIX_FADV_DONTNEED)
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
     return digest.hexdigest()

@@ -152,7 +152,7 @@ def _documents(
         yield np.array(between * follows, np.int64)
         yield from tokenizer.encode_chunks(reading.chunks(file))
         return
-    separator = np.array(between or tokenizer.encode("\n"), np.int64)
+    separator = np.array(between or tokenizer.encode("\n"), tokenizer.dtype)
     for batch in reading.rows(file, [text_column]):
         documents = tokenizer.encode_batch([cells[0] for _, cells in batch])
         ids = np.concatenate([piece for document in documents for piece in (separator, document)])
