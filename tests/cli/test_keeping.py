@@ -101,6 +101,17 @@ def test_a_run_goes_back_to_a_chosen_step_and_loses_nothing(train, command, monk
     assert "are: 6, 8, 12" in train("run", *back, code=2).err
 
 
+def test_a_config_file_decides_as_flags_do_whether_a_run_goes_back(train, command, recipe):
+    train("run", "--save-every", 4)
+    Path("new.yaml").write_text("out: new")
+    start = ["--resume", "--from", "run/checkpoints/step-00000004", "--stop-at", 6]
+    assert command(*recipe, *start, "--config", "new.yaml").code == 0
+    assert kept("run") == [4, 8, 12] and len(rows("new")) == 6
+    Path("back.yaml").write_text("resume: true\nfrom: run/checkpoints/step-00000008")
+    assert "Resumed from step 8" in command("train", "--config", "back.yaml", "--steps", 16).out
+    assert "Resumed from step 16" in command("train", "--resume", "--out", "run", "--steps", 17).out
+
+
 @pytest.mark.parametrize(("flags", "reached"), [(["--steps", 100], 10), (["--steps", 3], 3)])
 def test_a_run_that_skips_every_step_fails(train, flags, reached):
     assert "--loss-scale" in train("run", "--precision", "fp16", "--loss-scale", 1e9, *flags, code=2).err
@@ -161,6 +172,14 @@ def test_a_run_among_its_data_resumes_from_anywhere(command, train, text, tmp_pa
     assert command("generate", "--from", f"{folder}/model", *SAMPLE).code == 0
 
 
+def test_a_command_may_be_repeated_once_the_shell_finds_the_run_among_the_data(train, text):
+    Path("d").mkdir()
+    shutil.copy(text, "d")
+    for stop in (2, 4):
+        train("d/run", "--resume", "--stop-at", stop, "--data", *Path("d").iterdir())
+    assert len(rows("d/run")) == 4
+
+
 def test_a_run_of_the_first_release_resumes_on_the_split_that_it_had(command, recipe, train):
     for name in ("train", "val"):
         (np.random.default_rng(len(name)).integers(0, 65, 500).astype("<u2")).tofile(f"{name}.bin")
@@ -219,6 +238,23 @@ def test_training_goes_on_while_a_checkpoint_is_written(train, slow_disk, monkey
     ours.verify()
     assert during == [[]] and kept("run") == [4, 8, 12]
     assert all(ours.read(key).equal(theirs.read(key)) for key in theirs.contents["tensors"])
+
+
+def test_an_old_checkpoint_stays_until_the_new_ones_name_is_on_the_disk(train, monkeypatch):
+    renamed, synced, during, sync_folder = threading.Event(), threading.Event(), [], writer._sync_folder
+
+    def slow_sync(path):
+        if path.name == "checkpoints" and kept("run")[-1] == 8:
+            renamed.set()
+            synced.wait(60)
+        sync_folder(path)
+
+    monkeypatch.setattr(background_save, "SMALL_BYTES", 0)
+    monkeypatch.setattr(writer, "_sync_folder", slow_sync)
+    at_step(monkeypatch, [9], lambda: not renamed.wait(60))
+    at_step(monkeypatch, [11], lambda: during.append(kept("run")) or synced.set())
+    train("run", "--save-every", 4, "--keep", 1, "--split", 1, 0, 0)
+    assert during == [[4, 8]] and kept("run") == [12]
 
 
 def test_a_failed_run_finishes_its_save(train, slow_disk, monkeypatch):

@@ -108,6 +108,7 @@ def test_rows_without_text_are_left_out_and_counted(write):
         ("a.csv", "text,label\na,1\nb,1\n", "has the label '1'"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b", "la', "line 2: not valid JSON"),
         ("a.jsonl", '{"text": "a", "label": 1}\n\n["b", 0]\n', "line 3: not a JSON object"),
+        ("a.jsonl", '{"messages": []}', "line 1: no column is called 'text'.*--task chat"),
         ("a.jsonl", '{"text": "a", "label": [1, 2]}\n', "line 1: 'label' holds a list"),
         ("a.jsonl", '{"text": "\\ud83d", "label": 1}\n', "line 1: .* half of a character"),
         ("a.jsonl", '{"text": ' + "[" * 100_000, "line 1: .*nested too deeply"),
@@ -119,6 +120,20 @@ def test_rows_without_text_are_left_out_and_counted(write):
 def test_a_bad_table_is_named_with_line_and_cause(write, name, content, message):
     with pytest.raises(DataError, match=f"{name}.*{message}"):
         load(write(name, content), task="classify")
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_json_array_is_streamed(write, monkeypatch, indent):
+    records = [{"text": f"é [{number}], " * (number % 9), "label": number} for number in range(200)]
+    text = json.dumps(records, indent=indent, ensure_ascii=False)
+    monkeypatch.setattr("accel.textfiles._BLOCK", 61)
+    for module in ("accel.textfiles", "accel.launchers.data.tables"):
+        monkeypatch.setattr(f"{module}.MAX_LINE", 500)
+    assert list(read_table(TextFile(write("a.json", text + "\n" * 99)), ["text", "label"])) == [
+        (2 + 4 * row["label"] if indent else 1, [row["text"], str(row["label"])]) for row in records
+    ]
+    with pytest.raises(DataError, match=f"line {404 if indent else 1}: not valid JSON"):
+        list(read_table(TextFile(write("a.json", text.replace(": 100", ": ?"))), ["text"]))
 
 
 def labelled(write, values, task):
