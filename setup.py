@@ -23,7 +23,7 @@ setup(
         "huggingface_hub",
         "jinja2>=3.1.6",  # Earlier sandboxes, in which chat templates run, have known ways out.
         "matplotlib",
-        "numpy",
+        "numpy>=1.24",
         "packaging",
         "psutil",
         "pyyaml",

@@ -1,7 +1,7 @@
 """Batches are tensors, or dicts and tuples of them, with a row in each first dimension."""
 
 from collections import UserDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from copy import copy
 from typing import Any
 
@@ -12,29 +12,40 @@ from torch import Tensor
 from accel.errors import DataError
 
 
-def map_columns(batch: Any, change: Callable[[Any], Any]) -> Any:
-    """Apply `change` to everything that has rows: tensors, arrays, and lists of texts or numbers."""
+def map_columns(batch: Any, change: Callable[[Any], Any], lengths: Collection[int] = ()) -> Any:
+    """Apply `change` to everything that has rows: tensors, arrays, and lists of texts or numbers.
+
+    Any other list or tuple with none of those inside has rows if its length is in `lengths`. torch collates
+    captions and file names into such tuples.
+    """
     if isinstance(batch, (Tensor, numpy.ndarray)):
         return change(batch) if batch.ndim else batch
+    if isinstance(batch, list) and all(isinstance(item, (str, int, float)) for item in batch):
+        return change(batch)
+    if isinstance(batch, (tuple, list)):
+        if type(batch) in (tuple, list) and len(batch) in lengths and not _lengths(batch):
+            return change(batch)
+        items = [map_columns(item, change, lengths) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     if isinstance(batch, Mapping):
-        columns = {key: map_columns(value, change) for key, value in batch.items()}
+        columns = {key: map_columns(value, change, lengths) for key, value in batch.items()}
         if not isinstance(batch, UserDict):
             return columns
         # Transformers' tokenizers return one, and loss functions read it by attribute.
         same_kind = copy(batch)
         same_kind.data = columns
         return same_kind
-    if isinstance(batch, list) and all(isinstance(item, (str, int, float)) for item in batch):
-        return change(batch)
-    if isinstance(batch, (tuple, list)):
-        items = [map_columns(item, change) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     return batch
 
 
+def _lengths(batch: Any) -> set[int]:
+    lengths: set[int] = set()
+    map_columns(batch, lambda column: lengths.add(len(column)))
+    return lengths
+
+
 def count_rows(batch: Any) -> int:
-    sizes: set[int] = set()
-    map_columns(batch, lambda column: sizes.add(len(column)))
+    sizes = _lengths(batch)
     if len(sizes) != 1:
         found = (
             f"has tensors of {sorted(sizes)} rows" if sizes else f"is a {type(batch).__name__} with no rows"
@@ -47,7 +58,7 @@ def count_rows(batch: Any) -> int:
 
 
 def take_rows(batch: Any, start: int, stop: int) -> Any:
-    return map_columns(batch, lambda column: column[start:stop])
+    return map_columns(batch, lambda column: column[start:stop], _lengths(batch))
 
 
 def rank_share(rows: int, ranks: int, rank: int) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Loaders give this rank's rows of each global batch. The last may be short, and empty on some ranks."""
 
 import logging
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Ra
 
 from accel.data import sampling, streams
 from accel.data.batches import to_device
-from accel.data.fetching import Fetcher, Request, Share
+from accel.data.fetching import Fetcher, Request, Share, Workers, reads_batches
 from accel.data.positions import Place, Positions
 from accel.errors import DataError, SettingsError
 
@@ -22,7 +23,23 @@ log = logging.getLogger("accel")
 # DataLoader's keywords that would choose the rows.
 _NOT_OFFERED = ("batch_size", "drop_last", "sampler", "batch_sampler")
 # Those that say only how samples are fetched.
-_FETCHING = ("num_workers", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context")
+_FETCHING = (
+    "num_workers",
+    "persistent_workers",
+    "prefetch_factor",
+    "pin_memory",
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+)
+# The balance of each iteration that is under way, the one that last gave a batch at the end. It is not kept
+# by engine, because one loader may feed several, as in a GAN.
+_balances: dict[object, float] = {}
+
+
+def current_balance() -> float:
+    """This rank's rows in the batch last handed out, over an even share of that batch."""
+    return next(reversed(_balances.values()), 1.0)
 
 
 @dataclass(frozen=True)
@@ -47,14 +64,15 @@ class Loader(ABC):
     def _shares(self) -> Iterator[Share]: ...
 
     def __iter__(self) -> Iterator[Any]:
-        positions, device = self.context.positions, self.context.device
-        outer_balance = positions.balance
+        # A local name, because a module's own are gone when Python closes a generator at its exit.
+        iteration, balances, device = object(), _balances, self.context.device
         try:
             for share in self._shares():
-                positions.balance = share.balance
+                balances.pop(iteration, None)
+                balances[iteration] = share.balance
                 yield share.batch if device is None else to_device(share.batch, device)
         finally:
-            positions.balance = outer_balance
+            balances.pop(iteration, None)
 
 
 class DatasetLoader(Loader):
@@ -70,14 +88,15 @@ class DatasetLoader(Loader):
         context: Context,
     ) -> None:
         super().__init__(dataset, context)
-        self.batch_size, self._shuffle, self._options = batch, shuffle, dict(options)
+        self.batch_size, self._shuffle, options = batch, shuffle, dict(options)
         # The position is one integer, the rows handed out so far. The engine saves and restores it.
         self._rows, self._slot = ([0], 0)
         if shuffle:
             self._rows, self._slot = context.positions.rows, context.positions.slot_of(dataset)
-        collate = self._options.pop("collate_fn", None) or default_collate
+        collate = options.pop("collate_fn", None) or default_collate
         place = context.place
-        self._fetcher = Fetcher(dataset, collate, context.seed, place.ranks, place.rank, whole=not per_rank)
+        fetcher = Fetcher(dataset, collate, context.seed, place.ranks, place.rank, whole=not per_rank)
+        self._workers = Workers(fetcher, options)
 
     @property
     def position(self) -> int:
@@ -94,7 +113,7 @@ class DatasetLoader(Loader):
             order = numpy.random.default_rng([self.context.seed, epoch]).permutation(size)
         starts = range(done, size, self.batch_size)
         requests = (Request(epoch, order[start : start + self.batch_size].tolist()) for start in starts)
-        for start, share in zip(starts, self._fetcher.fetch(requests, self._options), strict=True):
+        for start, share in zip(starts, self._workers.fetch(epoch, requests), strict=True):
             self._rows[self._slot] = epoch * size + min(start + self.batch_size, size)
             yield share
 
@@ -104,7 +123,7 @@ class ScriptLoader(Loader):
 
     def __init__(self, loader: DataLoader, dataset: Any, per_rank: bool, context: Context) -> None:
         super().__init__(dataset, context)
-        self._loader, self._per_rank = loader, per_rank
+        self._loader = loader
         self.batch_size, self.sampler, self.batch_sampler = (
             loader.batch_size,
             loader.sampler,
@@ -112,14 +131,37 @@ class ScriptLoader(Loader):
         )
         # One dataset may have a loader for training and another for evaluation.
         kind = (type(sampling.sample_sampler(loader)), loader.batch_size)
-        self._cursor = context.positions.cursor_of(dataset, kind)
+        self._cursor = context.positions.cursor_of(dataset, kind, loader)
+        self._workers: Workers | None = None
+        # What a subclass does in its own __iter__ is known only by running that.
+        if not isinstance(loader.dataset, IterableDataset) and type(loader).__iter__ is DataLoader.__iter__:
+            place, batched = context.place, loader.batch_sampler is not None
+            fetcher = Fetcher(
+                dataset,
+                loader.collate_fn,
+                context.seed,
+                place.ranks,
+                place.rank,
+                whole=not per_rank,
+                batched=batched,
+                reads_at_once=batched and reads_batches(dataset),
+            )
+            self._workers = Workers(fetcher, {name: getattr(loader, name) for name in _FETCHING})
         self._cursor.generators = sampling.generators_of(loader)
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def _shares(self) -> Iterator[Share]:
+        self._cursor.reader = weakref.ref(self._loader)
+        try:
+            yield from self._rest_or_next_epoch()
+        finally:
+            self._cursor.reader = lambda: None
+
+    def _rest_or_next_epoch(self) -> Iterator[Share]:
         cursor = self._cursor
+        cursor.generators = sampling.generators_of(self._loader)
         for generator, state in zip(cursor.generators, cursor.saved_generators, strict=False):
             generator.set_state(state)
         skipped = cursor.done if cursor.resumes else 0
@@ -148,17 +190,15 @@ class ScriptLoader(Loader):
         return handed_out
 
     def _epoch(self, skipped: int) -> Iterator[Share]:
-        loader, cursor, seed, place = self._loader, self._cursor, self.context.seed, self.context.place
-        if isinstance(loader.dataset, IterableDataset):
-            return self._after(skipped, streams.shares(loader, seed, cursor.epoch, place))
+        loader, cursor, place = self._loader, self._cursor, self.context.place
+        # A resumed epoch is drawn again from the state in which it began.
+        if not skipped:
+            cursor.begin_epoch(place)
+        cursor.rewind_generators()
+        if self._workers is None:
+            return self._after(skipped, streams.shares(loader, self.context.seed, cursor.epoch, place))
         requests = self._after(skipped, sampling.requests(loader, cursor, place, again=bool(skipped)))
-        batched = loader.batch_sampler is not None
-        fetcher = Fetcher(
-            self.dataset, loader.collate_fn, seed, place.ranks, place.rank, not self._per_rank, batched
-        )
-        return fetcher.fetch(
-            requests, {name: getattr(loader, name) for name in (*_FETCHING, "prefetch_factor")}
-        )
+        return self._workers.fetch(cursor.epoch, requests)
 
     def _after(self, skipped: int, batches: Iterator[Any]) -> Iterator[Any]:
         last = next(islice(batches, skipped - 1, None), None) if skipped else None
@@ -181,9 +221,10 @@ def make_loader(
 ) -> Loader:
     if isinstance(data, DataLoader):
         _check_dataloader(data, batch, shuffle, options)
-        # A script's own collate function may pad or mix over the whole batch.
-        per_rank = data.collate_fn is default_collate if collate_per_rank is None else collate_per_rank
-        return ScriptLoader(data, data.dataset, per_rank, context)
+        if collate_per_rank is None:
+            # A script's own code may pad or mix over the whole batch.
+            collate_per_rank = data.collate_fn is default_collate and not reads_batches(data.dataset)
+        return ScriptLoader(data, data.dataset, collate_per_rank, context)
     if not batch:
         raise SettingsError("The loader needs the global batch. Pass batch=N to it or to accel.prepare.")
     for option in _NOT_OFFERED:

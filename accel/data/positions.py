@@ -1,7 +1,7 @@
 """How far each of an engine's loaders has read, which checkpoints keep."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +37,16 @@ class Cursor:
     saved_generators: list[torch.Tensor] = field(default_factory=list)
     resumes: bool = False
     generators: list[torch.Generator] = field(default_factory=list)
+    # The `DataLoader` that is reading here, or that has yet to start.
+    reader: Callable[[], Any] = lambda: None
+
+    def begin_epoch(self, place: Place) -> None:
+        """Take the first rank's random state. Collective."""
+        self.start = place.exchange((get_host_state(), [one.get_state() for one in self.generators]))[0]
+
+    def rewind_generators(self) -> None:
+        for generator, state in zip(self.generators, self.start[1], strict=False):
+            generator.set_state(state)
 
     def state(self) -> dict[str, Any]:
         kept = {
@@ -52,9 +62,9 @@ class _Slots:
     def __init__(self) -> None:
         self.known: list[tuple[Callable[[], Any], object]] = []
 
-    def of(self, dataset: Any, kind: object = None) -> int:
+    def of(self, dataset: Any, kind: object = None, taken: Container[int] = ()) -> int:
         for slot, (reference, known_kind) in enumerate(self.known):
-            if reference() is dataset and known_kind == kind:
+            if reference() is dataset and known_kind == kind and slot not in taken:
                 return slot
         try:
             self.known.append((weakref.ref(dataset), kind))
@@ -70,8 +80,6 @@ class Positions:
         # The rows handed out of each dataset that accel shuffles.
         self.rows: list[int] = []
         self.cursors: list[Cursor] = []
-        # This rank's rows in the batch last handed out, over an even share of that batch.
-        self.balance = 1.0
         # The engine counts its forward passes here, so that a loader can tell what it was used for.
         self.training_passes = self.evaluation_passes = 0
         self._shuffled, self._ordered = _Slots(), _Slots()
@@ -81,9 +89,12 @@ class Positions:
         self.rows += [0] * (slot + 1 - len(self.rows))
         return slot
 
-    def cursor_of(self, dataset: Any, kind: object) -> Cursor:
-        slot = self._ordered.of(dataset, kind)
+    def cursor_of(self, dataset: Any, kind: object, loader: Any) -> Cursor:
+        """Two loaders that are in use together, such as over two parts of one dataset, get one each."""
+        taken = [slot for slot, cursor in enumerate(self.cursors) if cursor.reader() not in (None, loader)]
+        slot = self._ordered.of(dataset, kind, taken)
         self.cursors += [Cursor() for _ in range(slot + 1 - len(self.cursors))]
+        self.cursors[slot].reader = weakref.ref(loader)
         return self.cursors[slot]
 
     def state(self, place: Place) -> dict[str, Any]:
@@ -100,7 +111,8 @@ class Positions:
         self.cursors += [Cursor() for _ in range(len(saved) - len(self.cursors))]
         for slot, cursor in enumerate(self.cursors):
             values = saved[slot] if slot < len(saved) else {}
-            vars(cursor).update(vars(Cursor(**values, resumes=True, generators=cursor.generators)))
+            restored = Cursor(**values, resumes=True, generators=cursor.generators, reader=cursor.reader)
+            vars(cursor).update(vars(restored))
         # The order of later epochs is drawn from the first rank's generators.
         if "host" in state and (place.rank == 0 or state["on_all_ranks"]):
             set_host_state(state["host"])

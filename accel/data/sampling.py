@@ -49,9 +49,11 @@ def requests(loader: DataLoader, cursor: Cursor, place: Place, again: bool) -> I
         and len(sampler) <= len(sampler.data_source)  # type: ignore[arg-type]
     )
     seen: Counter[str] = Counter()
-    for number, drawn in enumerate(_draw(loader, cursor, place, again)):
+    for number, drawn in enumerate(_draw(loader, cursor, again)):
         indices = [drawn] if loader.batch_sampler is None else list(drawn)
-        checksum = zlib.crc32(repr([plain_index(index) for index in indices]).encode())
+        checksum = zlib.crc32(
+            repr([one if type(one) is int else plain_index(one) for one in indices]).encode()
+        )
         if number == 0 and len(set(place.exchange(checksum))) > 1:
             raise DataError(
                 f"The DataLoader's {type(sampler).__name__} gives each rank other samples. engine.loader "
@@ -64,13 +66,8 @@ def requests(loader: DataLoader, cursor: Cursor, place: Place, again: bool) -> I
         yield Request(cursor.epoch, indices, checksum, repeats)
 
 
-def _draw(loader: DataLoader, cursor: Cursor, place: Place, again: bool) -> Iterator[Any]:
-    own = get_host_state()
-    if not again:
-        cursor.start = place.exchange((own, [generator.get_state() for generator in cursor.generators]))[0]
-    start, generator_states = cursor.start
-    for generator, generator_state in zip(cursor.generators, generator_states, strict=False):
-        generator.set_state(generator_state)
+def _draw(loader: DataLoader, cursor: Cursor, again: bool) -> Iterator[Any]:
+    own, start = get_host_state(), cursor.start[0]
     with host_state_kept():
         set_host_state(start)
         batches = iter(index_sampler(loader))
@@ -81,6 +78,7 @@ def _draw(loader: DataLoader, cursor: Cursor, place: Place, again: bool) -> Iter
     sampler = sample_sampler(loader)
     has_generator = getattr(sampler, "generator", None) is not None
     cursor.uses_host_state = type(sampler) is not SequentialSampler and not has_generator
+    # The script's own stream moves on as in a plain loop, unless this rank seeded it otherwise.
     if not again and same_host_state(own, start):
         set_host_state(state)
     while batch is not None:

@@ -54,7 +54,9 @@ def shares(loader: DataLoader, seed: int, epoch: int, place: Place) -> Iterator[
                 )
         checksum = zlib.crc32(repr(marks).encode()) if apart else marks[0][1]
         if not apart:
-            yield share_of(batch, place.ranks, place.rank, checksum)
+            # More rows than samples means that the first dimension is something else, such as time.
+            samples = min(count_rows(batch), loader.batch_size) if loader.batch_size else None
+            yield share_of(batch, place.ranks, place.rank, checksum, samples)
             continue
         if None in marks and no_rows is None:
             # A rank whose stream has ended gives empty batches, with the columns of another rank's.

@@ -1,6 +1,7 @@
 """One reduction of all gradients, after the last backward pass."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -21,6 +22,15 @@ def average(grads: Sequence[Tensor], group: Any, bucket_mb: float) -> None:
         dist.all_reduce(flat, group=group)
         for grad, averaged in zip(bucket, flat.split([grad.numel() for grad in bucket]), strict=True):
             grad.copy_(averaged.view(grad.shape))
+
+
+def average_used(parameters: Sequence[Tensor], bucket_mb: float) -> None:
+    """Average the gradients over all ranks. A parameter that no rank used is left without one."""
+    grads = []
+    for parameter in compress(parameters, used_on_any_rank([one.grad is not None for one in parameters])):
+        parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+        grads.append(parameter.grad)
+    average(grads, dist.group.WORLD, bucket_mb)
 
 
 def _buckets(grads: Sequence[Tensor], limit: float) -> Iterator[list[Tensor]]:

@@ -66,8 +66,9 @@ class MovingAverage:
 
     @torch.no_grad()
     def _swap(self) -> None:
+        self.engine._weight_edits.carry_over()
         for average, master in self._pairs():
             held = master.clone()
             master.copy_(average)
             average.copy_(held)
-        self.engine._publish()
+        self.engine._set_weights()

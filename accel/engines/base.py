@@ -4,9 +4,9 @@ import logging
 import math
 import os
 import time
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,15 +16,16 @@ from torch import Tensor
 from accel.backends.base import Accelerator
 from accel.backends.ranks import current_ranks
 from accel.data import batches
-from accel.data.loader import Context, Loader, make_loader
+from accel.data.loader import Context, Loader, current_balance, make_loader
 from accel.data.positions import Place, Positions
 from accel.engines import metrics, micro_batches, neighbours, norms, saving, weights, world
 from accel.engines.average import MovingAverage
 from accel.engines.buffers import Buffers
+from accel.engines.edits import GradientEdits, WeightEdits
 from accel.engines.lockstep import Lockstep
 from accel.engines.micro_batches import Count, MicroBatch
 from accel.engines.pieces import Piece
-from accel.engines.scope import ForwardScope
+from accel.engines.scope import ForwardScope, engine_of
 from accel.engines.source import Source
 from accel.engines.updater import StepReport, Updater
 from accel.errors import ModelError, SettingsError
@@ -57,14 +58,17 @@ class Engine(ABC):
         self._data_rank = self.rank // self._model_ranks
         self._pending_passes, self._pending_items, self._count_unit = 0, 0.0, 1.0
         self._last_items, self._evaluations = 0.0, 0
+        self._accumulation = plan.settings.accumulation or 1
+        # Whether the script's zero_grad ended the last step, which leaves `step` nothing to do.
+        self._was_dropped = False
+        self._gradient_edits = GradientEdits()
         self._positions = Positions()
         exchange = partial(metrics.gather_replicas, model_ranks=self._model_ranks)
         self._place_in_data = Place(plan.data_parallel, self._data_rank, exchange)
         self._averages: list[MovingAverage] = []
         # accel's own models have no batch norm and no branches, and every parameter is in every graph.
-        is_users = not source.shape.architecture
-        replicated = is_users and plan.world_size > 1
-        self._may_skip_parameters = is_users and plan.settings.find_unused_parameters
+        replicated = source.is_users and plan.world_size > 1
+        self._may_skip_parameters = source.is_users and plan.settings.find_unused_parameters
         # A user's loss function may call batch norm, or another engine's model.
         self._in_step = self._in_step or replicated
         fingerprint = source.fingerprint()
@@ -75,13 +79,19 @@ class Engine(ABC):
         self._pieces = self._place()
         self._note_parameters()
         self._updater = Updater(self._pieces, source, self._sharded, plan, hw, scheduler)
+        self._updater.on_zero_grad = weakref.WeakMethod(self._zero_grad)
+        self._watch_weights()
         self._buffers = Buffers(source, replicated, self._updater.checks_gradients)
+        if self._frozen:
+            # Ahead of a sharding engine's own hooks, which swap the parameters for gathered ones.
+            self.model.register_forward_pre_hook(_thaw_before_forward, prepend=True)
         neighbours.register(self)
 
     @property
-    def optimizer(self) -> torch.optim.Optimizer:
-        """The script's own, or the one that accel built. What is written into its groups takes effect."""
-        return self._updater.optimizer
+    def optimizer(self) -> Any:
+        """The optimizer, or a list if there are several. What is written into its groups takes effect."""
+        optimizers = self._updater.optimizers
+        return optimizers[0] if len(optimizers) == 1 else list(optimizers)
 
     @property
     def scheduler(self) -> Any:
@@ -111,6 +121,14 @@ class Engine(ABC):
     def _after_backward(self) -> None: ...  # noqa: B027
 
     def _after_evaluation(self) -> None: ...  # noqa: B027
+
+    def _has_final_gradients(self, last: bool) -> bool:
+        """Whether each parameter's `.grad` is the mean over the ranks after this backward pass."""
+        return self.world_size == 1 or last
+
+    def _keeps_masters_apart(self) -> bool:
+        """Whether `model.parameters()` are other tensors than the masters."""
+        return self.plan.settings.precision == "fp16-master"
 
     def _gradient_takers(self) -> Iterable[Tensor]:
         return self._parameters.values()
@@ -142,10 +160,13 @@ class Engine(ABC):
         if not parts:
             self._end_step(self._updater.idle(), "its batch has no counted items")
             return torch.zeros((), device=self.hw.device)
-        with self._discarding_on_error():
+        try:
             self._clear_gradients()
             self._begin_step()
             loss = world.sum_over_ranks(self._train(parts, loss_fn))
+        except BaseException:
+            self._discard_step()
+            raise
         self._step(1.0)
         return loss
 
@@ -168,30 +189,37 @@ class Engine(ABC):
 
     def backward(self, loss: Tensor, count: float | None = None) -> None:
         """Add one micro-batch's gradients. With `count`, given on all ranks, its items are its weight."""
-        accumulation = self.plan.settings.accumulation or 1
-        with self._discarding_on_error():
-            if not self._pending_passes:
+        try:
+            self._gradient_edits.check()
+            if self._pending_passes:
+                self._note_frozen(self._updater.frozen)
+            else:
                 self._begin_step()
-                self._count_unit = self._unit_of(count, accumulation)
-            self._note_unfrozen()
+                self._count_unit = self._unit_of(count)
             self._pending_passes += 1
             self._pending_items += float(count or 0)
-            weight = (
-                self._positions.balance / accumulation if count is None else float(count) / self._count_unit
-            )
-            self._timed_backward(metrics.loss_of(loss), weight, last=self._pending_passes >= accumulation)
+            last = self._pending_passes >= self._accumulation
+            if count is None:
+                weight = current_balance() / self._accumulation
+            else:
+                weight = float(count) / self._count_unit
+            self._timed_backward(metrics.loss_of(loss), weight, last)
+            if count is not None or self._updater.scaler or not self._has_final_gradients(last):
+                self._gradient_edits.watch(self._gradient_takers(), self.plan.settings.zero in (2, 3))
+        except BaseException:
+            self._discard_step()
+            raise
 
     def step(self) -> None:
         """Update, once `accumulation` backward passes are in. It may be called after each of them."""
-        if not self._pending_passes:
+        if self._was_dropped:
+            self._was_dropped = False
+        elif not self._pending_passes:
             raise SettingsError(
                 "step has no gradients to use. Call engine.backward(loss), not loss.backward()."
             )
-        if self._pending_passes >= (self.plan.settings.accumulation or 1):
-            items = self.reduce(self._pending_items, "mean")
-            self._pending_passes, self._pending_items = 0, 0.0
-            self._last_items = items
-            self._step(items / self._count_unit or 1.0)
+        elif self._pending_passes >= self._accumulation:
+            self._end_passes(drop=False)
 
     def loader(
         self,
@@ -223,6 +251,7 @@ class Engine(ABC):
 
     def ema(self, decay: float = 0.999) -> MovingAverage:
         """Start an exponential moving average of the weights, which follows each update."""
+        self._weight_edits.carry_over()
         self._averages.append(MovingAverage(self, decay))
         return self._averages[-1]
 
@@ -236,6 +265,7 @@ class Engine(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """Whole weights on the host, under the model's own names, on every rank. Trainable ones are fp32."""
+        self._weight_edits.carry_over()
         return weights.whole_weights(self._source, self._pieces, self._sharded)
 
     def save(
@@ -254,7 +284,32 @@ class Engine(ABC):
     def _after_load(self) -> None:
         self._discard_step()
         self._buffers.remember()
+        self._set_weights()
+
+    def _set_weights(self) -> None:
         self._publish()
+        self._weight_edits.remember()
+
+    def _watch_weights(self) -> None:
+        watched = self._keeps_masters_apart() and self._source.is_users
+        pairs = [(self._parameters[piece.name], piece) for piece in self._updater.pieces if watched]
+        copies = [(parameter, piece) for parameter, piece in pairs if parameter is not piece.master]
+        self._weight_edits = WeightEdits(copies, kept_empty=self.plan.settings.zero == 3)
+
+    def _zero_grad(self) -> None:
+        """After a step's last backward pass it drops the step. Accelerate's loops call it after each pass."""
+        if self._pending_passes >= self._accumulation:
+            self._end_passes(drop=True)
+            self._was_dropped = True
+
+    def _end_passes(self, drop: bool) -> None:
+        self._gradient_edits.check()
+        items, drops = zip(
+            *world.gather_numbers(self._pending_items, drop)[:: self._model_ranks], strict=True
+        )
+        self._pending_passes, self._pending_items = 0, 0.0
+        self._last_items = sum(items) / len(items)
+        self._step(self._last_items / self._count_unit or 1.0, any(drops))
 
     def _note_parameters(self) -> None:
         self._parameters = {name: self._source[name] for name in self._source.shapes}
@@ -269,6 +324,7 @@ class Engine(ABC):
                 names.append(name)
         if not names:
             return
+        self._weight_edits.carry_over()
         before = self._source.trainable
         self._source.trainable = [
             name for name in self._parameters if name not in self._frozen or name in names
@@ -280,6 +336,7 @@ class Engine(ABC):
             raise
         self._note_parameters()
         self._updater.add_trainable(self._pieces, names)
+        self._watch_weights()
         for average in self._averages:
             average._start_missing()
 
@@ -306,45 +363,37 @@ class Engine(ABC):
         if not self._source.trainable:
             raise ModelError("The model has no parameter with requires_grad, so there is nothing to train.")
         self._updater.check_script()
-        self._updater.frozen = self._source.trainable
-        self._note_unfrozen()
-        self._updater.accumulating = True
+        self._note_frozen(self._source.trainable)
+        self._updater.accumulating, self._was_dropped = True, False
 
-    def _note_unfrozen(self) -> None:
-        self._updater.frozen = {
-            name for name in self._updater.frozen if not self._parameters[name].requires_grad
-        }
+    def _note_frozen(self, among: Iterable[str]) -> None:
+        """A parameter sits a step out only if it is frozen in each of its passes."""
+        self._updater.frozen = {name for name in among if not self._parameters[name].requires_grad}
 
-    def _unit_of(self, count: float | None, accumulation: int) -> float:
+    def _unit_of(self, count: float | None) -> float:
         """A power of two near the step's count. Weights relative to it do not overflow fp16."""
         if count is None or not self._updater.scaler:
             return 1.0
-        expected = max(self.reduce(float(count), "mean") * accumulation, self._last_items)
+        expected = max(self.reduce(float(count), "mean") * self._accumulation, self._last_items)
         return 2.0 ** math.ceil(math.log2(expected)) if expected > 0 else 1.0
 
-    @contextmanager
-    def _discarding_on_error(self) -> Iterator[None]:
-        """A script may go on after running out of memory, or a notebook after an interrupt."""
-        try:
-            yield
-        except BaseException:
-            self._discard_step()
-            raise
-
     def _discard_step(self) -> None:
+        """A script may go on after running out of memory, or a notebook after an interrupt."""
         self._pending_passes, self._pending_items = 0, 0.0
         self._updater.accumulating = False
+        self._gradient_edits.check()
         self._lockstep.release()
         self._clear_gradients()
 
     def _train(self, parts: list[MicroBatch], loss_fn: LossFunction) -> Tensor:
         """Run the forward and backward passes. Returns this rank's term of the global loss."""
-        total = torch.zeros((), device=self.hw.device)
+        total: Any = None
         for part in parts:
             with norms.counting_rows(part.share > 0):
                 loss = metrics.loss_of(self._forward(part, loss_fn))
                 self._timed_backward(loss, part.share * self.plan.data_parallel, last=part is parts[-1])
-            total = total + loss.detach() * part.share
+            term = loss.detach() if part.share == 1 and self.world_size == 1 else loss.detach() * part.share
+            total = term if total is None else total + term
         return total
 
     def _evaluate(
@@ -362,32 +411,35 @@ class Engine(ABC):
         if self._model_ranks > 1:
             # The ranks of a split model must draw alike for a micro-batch, however often each runs it.
             label = part.number if self.model.training else (self._evaluations, part.number)
-        with (
-            self._timing("forward" if training else None),
-            self._scope.running(training or bool(label), label),
-        ):
-            return loss_fn(
-                self.model, batches.to_device(part.rows, self.hw.device, self.hw.capabilities.pinned_memory)
-            )
+        start = time.perf_counter()
+        with self._scope.running(training or bool(label), label):
+            rows = batches.to_device(part.rows, self.hw.device, self.hw.capabilities.pinned_memory)
+            result = loss_fn(self.model, rows)
+        if training:
+            self.timers["forward"] += time.perf_counter() - start
+        return result
 
     def _scaled(self, loss: Tensor, weight: float) -> Tensor:
         loss = loss if weight == 1 else loss * weight
         return self._updater.scaler.scale_loss(loss) if self._updater.scaler else loss
 
     def _timed_backward(self, loss: Tensor, weight: float, last: bool) -> None:
-        with self._timing("backward"), neighbours.backward_of(self, loss):
+        start = time.perf_counter()
+        with neighbours.backward_of(self, loss):
             self._backward(self._scaled(loss, weight), last)
+        self.timers["backward"] += time.perf_counter() - start
 
-    def _step(self, divisor: float) -> None:
-        self._updater.accumulating = False
-        with self._timing("update"):
-            report = self._update(divisor)
-            for average in () if report.skipped else self._averages:
-                average._update()
-        scale = report.loss_scale
-        self._end_step(
-            report, f"its gradients {f'overflowed at loss scale {scale:g}' if scale else 'are not finite'}"
-        )
+    def _step(self, divisor: float, drop: bool = False) -> None:
+        self._updater.accumulating, self._updater.dropping = False, drop
+        start = time.perf_counter()
+        self._weight_edits.carry_over()
+        report = self._update(divisor)
+        self._weight_edits.remember()
+        for average in () if report.skipped else self._averages:
+            average._update()
+        self.timers["update"] += time.perf_counter() - start
+        fault = f"overflowed at loss scale {report.loss_scale:g}" if report.loss_scale else "are not finite"
+        self._end_step(report, "the script cleared its gradients" if drop else f"its gradients {fault}")
         if not report.skipped:
             self._updater.rates.advance()
 
@@ -400,9 +452,7 @@ class Engine(ABC):
         if report.skipped and self.rank == 0:
             log.warning("Step %d is skipped: %s. The schedule waits.", self.steps, why_skipped)
 
-    @contextmanager
-    def _timing(self, phase: str | None) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        if phase:
-            self.timers[phase] += time.perf_counter() - start
+
+def _thaw_before_forward(model: torch.nn.Module, args: Any) -> None:
+    if torch.is_grad_enabled() and (engine := engine_of(model)):
+        engine._thaw_for()

@@ -33,7 +33,6 @@ class Buffers:
     def _named(self, names: list[str]) -> list[Tensor]:
         return [self._model.get_buffer(name) for name in names]
 
-    @torch.no_grad()
     def end_step(self, step: int, skipped: bool) -> None:
         """Collective."""
         if skipped:
@@ -45,11 +44,11 @@ class Buffers:
             # A comparison makes the host wait for the device, so it is made ever more seldom.
             self._copy_from_first_rank(compare=not self._has_warned and step.bit_count() == 1)
 
-    @torch.no_grad()
     def remember(self) -> None:
         if self._statistics:
             torch._foreach_copy_(self._last_good, self._named(self._statistics))
 
+    @torch.no_grad()
     def _copy_from_first_rank(self, compare: bool) -> None:
         buffers = dict(zip(self._shapes, self._named(list(self._shapes)), strict=True))
         # A cache may have grown with a rank's own rows.

@@ -71,7 +71,8 @@ def _entries(objects: Mapping[str, Any]) -> dict[str | None, Entry]:
 def _is_part_of(engine: Engine, one: Any) -> bool:
     if isinstance(one, Loader):
         return one.context.positions is engine._positions
-    return any(one is part for part in (engine.model, engine.optimizer, *engine._updater.rates.schedulers))
+    updater = engine._updater
+    return any(one is part for part in (engine.model, *updater.optimizers, *updater.rates.schedulers))
 
 
 def _has_an_engine(one: Any) -> bool:

@@ -43,10 +43,10 @@ def of_process(before: Process, plan: Plan, sets_tf32: bool) -> list[str]:
 def of_model(source: Source, plan: Plan, hw: Accelerator, engine: str) -> list[str]:
     """Called while the model is as the script made it."""
     settings, model, number_format = plan.settings, source.model, compute_format(plan.settings.precision)
-    is_users, changes = not source.shape.architecture, []
+    changes = []
     if any(tensor.device != hw.device for tensor in (*model.parameters(), *model.buffers())):
         changes.append(f"Parameters and buffers are put on the {hw.name} device.")
-    if is_users and plan.world_size > 1:
+    if source.is_users and plan.world_size > 1:
         changes.append(
             "Parameters and buffers start from rank 0's, and buffers follow rank 0's after each step."
         )
@@ -64,6 +64,8 @@ def of_model(source: Source, plan: Plan, hw: Accelerator, engine: str) -> list[s
         changes.append(
             "model.parameters() holds this rank's shards. engine.state_dict() gives whole weights."
         )
+    if settings.zero == 3:
+        changes.append("Parameters are empty between passes, so a write into one, such as a clamp, is lost.")
     if number_format == "fp16" or engine not in ("single", "ddp") or settings.delay_allreduce:
         changes.append("Each parameter's .grad is scaled, sharded or not yet reduced, so clip with clip=.")
     autocast = "" if number_format == "fp32" else f"runs under {number_format} autocast, returns fp32, and "
@@ -84,11 +86,11 @@ def of_model(source: Source, plan: Plan, hw: Accelerator, engine: str) -> list[s
 
 def of_optimizer(updater: Updater, sharded: bool) -> list[str]:
     changes = []
-    if updater.is_scripts_own:
+    for optimizer in updater.optimizers if updater.is_scripts_own else ():
         held = "this rank's part of the fp32 masters" if sharded else "the fp32 masters"
         changes.append(
-            f"Your {type(updater.optimizer).__name__} now holds {held}, with its state. The engine steps "
-            "it, and its zero_grad does nothing between a step's backward passes."
+            f"Your {type(optimizer).__name__} now holds {held}, with its state. The engine steps "
+            "it, and its zero_grad does nothing until a step's last backward pass is in."
         )
     for scheduler in updater.rates.schedulers:
         who = "The engine steps" if steps_by_itself(scheduler) else "The script steps"
@@ -106,12 +108,7 @@ def caveats(source: Source, plan: Plan, engine: str) -> list[str]:
             "depends on the micro-batch size and the number of ranks."
         )
     may_part = has_norms or engine == "fsdp" or settings.zero == 3
-    if (
-        may_part
-        and plan.world_size > 1
-        and not source.shape.architecture
-        and not settings.find_unused_parameters
-    ):
+    if may_part and plan.world_size > 1 and source.is_users and not settings.find_unused_parameters:
         notes.append(
             "With find_unused_parameters off, nothing checks that all ranks call the same modules. If a "
             "branch depends on the data, the result is wrong."

@@ -4,8 +4,6 @@ import inspect
 from contextlib import nullcontext
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -82,20 +80,11 @@ class DdpEngine(SingleEngine):
         with nullcontext() if last else self._reducer.no_sync():
             self._reducer(loss).backward()
 
+    def _has_final_gradients(self, last: bool) -> bool:
+        return self.world_size == 1 or (last and self._reducer is not None)
+
     def _update(self, divisor: float) -> StepReport:
         if self._reducer is None:
-            self._reduce_all()
+            trainable = [self._parameters[name] for name in self._source.trainable]
+            all_reduce.average_used(trainable, self.plan.settings.bucket_mb)
         return super()._update(divisor)
-
-    def _reduce_all(self) -> None:
-        parameters = [self._source[name] for name in self._source.trainable]
-        used = all_reduce.used_on_any_rank([parameter.grad is not None for parameter in parameters])
-        grads = []
-        for parameter in (
-            parameter for parameter, anywhere in zip(parameters, used, strict=True) if anywhere
-        ):
-            parameter.grad = (
-                torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
-            )
-            grads.append(parameter.grad)
-        all_reduce.average(grads, dist.group.WORLD, self.plan.settings.bucket_mb)

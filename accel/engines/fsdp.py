@@ -16,6 +16,7 @@ from torch.distributed.fsdp import (
 )
 from torch.utils._pytree import tree_any_only, tree_map_only
 
+from accel.engines import all_reduce
 from accel.engines.base import Engine
 from accel.engines.dtensors import local_region, local_tensor
 from accel.engines.fsdp_holding import UnitWeights, parameter_group
@@ -33,10 +34,14 @@ class FsdpEngine(Engine):
 
     def _place(self) -> list[Piece]:
         source, settings = self._source, self.plan.settings
-        if scalars := [name for name, shape in source.shapes.items() if not shape]:
+        # FSDP takes no scalar, such as CLIP's temperature, so each rank keeps its own copy.
+        scalars = [name for name, shape in source.shapes.items() if not shape]
+        if scalars and settings.offload != "none" and not self.hw.capabilities.host_memory:
             raise ModelError(
-                f"fsdp cannot shard the scalar {scalars[0]}. Give it shape [1], or use --zero 3."
+                f"fsdp cannot offload the scalar {scalars[0]}. Give it shape [1], or use --zero 3."
             )
+        source.materialize(scalars, self.hw.device)
+        self._scalars = {name: source[name] for name in scalars}
         mesh = DeviceMesh.from_group(torch.distributed.group.WORLD, self.hw.device_type)  # type: ignore[arg-type]
         half = half_dtype(settings.precision)
         precision = MixedPrecisionPolicy(
@@ -50,8 +55,7 @@ class FsdpEngine(Engine):
 
         source.move_buffers(self.hw.device)
         self._usage = UsageWatch(source, self._may_skip_parameters)
-        own_model = source.shape.architecture is not None
-        waiting = dict.fromkeys(source.shapes)
+        waiting = {name: None for name in source.shapes if name not in self._scalars}
         self._units: list[FSDPModule] = []
         self._unit_weights: list[UnitWeights] = []
         # This rank's part of the gradients that were reduced outside FSDP.
@@ -63,9 +67,15 @@ class FsdpEngine(Engine):
             source.materialize(names, self.hw.device, in_place=False)
             for name in names:
                 del waiting[name]
-            if not own_model:
+            if source.is_users:
                 module.register_forward_hook(_without_views)
-            unit = fully_shard(module, mesh=mesh, mp_policy=precision, offload_policy=offload)
+            unit = fully_shard(
+                module,
+                mesh=mesh,
+                mp_policy=precision,
+                offload_policy=offload,
+                ignored_params=set(self._scalars.values()),
+            )
             if self._may_skip_parameters:
                 # The whole parameters exist only once a unit has been gathered.
                 module.register_forward_pre_hook(lambda *_, names=names: self._usage.watch(names))  # type: ignore[misc]
@@ -82,7 +92,12 @@ class FsdpEngine(Engine):
         self._shards = {name: source[name] for name in source.shapes}
         return [
             Piece(
-                name, source.shapes[name], local_region(shard), local_tensor(shard), shard.requires_grad, True
+                name,
+                source.shapes[name],
+                local_region(shard),
+                local_tensor(shard),
+                shard.requires_grad,
+                name not in self._scalars or self.rank == 0,
             )
             for name, shard in self._shards.items()
         ]
@@ -110,6 +125,12 @@ class FsdpEngine(Engine):
         # The shards, and whichever whole parameters stand in for them now.
         return [*self._shards.values(), *self.model.parameters()]
 
+    def _has_final_gradients(self, last: bool) -> bool:
+        return not self._reduced_apart and not self._scalars
+
+    def _keeps_masters_apart(self) -> bool:
+        return False
+
     def _clear_gradients(self) -> None:
         super()._clear_gradients()
         self._usage.forget()
@@ -131,6 +152,17 @@ class FsdpEngine(Engine):
         for unit in self._held:
             unit.divert_gradients()
 
+    def _backward(self, loss: Tensor, last: bool) -> None:
+        try:
+            loss.backward()
+        except RuntimeError as error:
+            if "storage of size 0" not in str(error):
+                raise
+            raise ModelError(
+                "The backward pass needs a weight that fsdp has already freed, as happens with a gradient "
+                'penalty or any other create_graph=True. Use engine="ddp" or zero=2.'
+            ) from error
+
     def _after_backward(self) -> None:
         for unit in self._held if self._lockstep.enabled else ():
             for name, whole in unit.reduce_gradients(self.plan.settings.bucket_mb).items():
@@ -146,7 +178,11 @@ class FsdpEngine(Engine):
 
     def _update(self, divisor: float) -> StepReport:
         unused = self._usage.take_unused()
+        if self._scalars:
+            all_reduce.average_used(list(self._scalars.values()), self.plan.settings.bucket_mb)
         for piece in self._updater.pieces:
+            if piece.name in self._scalars:
+                continue
             shard = self._shards[piece.name]
             grad = None if shard.grad is None else local_tensor(shard.grad)
             if (apart := self._reduced_apart.pop(piece.name, None)) is not None:

@@ -1,5 +1,6 @@
 """Data × pipeline × tensor parallelism on one mesh. Tensor groups are neighbouring ranks."""
 
+import time
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -112,10 +113,10 @@ class MeshEngine(SingleEngine):
         with self._sharded_loss():
             if self._pipeline:
                 # A stage's backward passes and its waits for the others cannot be told apart.
-                forward_before = self.timers["forward"]
-                with self._timing("backward"):
-                    self._pipeline.run(parts, lambda part: self._forward(part, loss_fn), finish)
-                self.timers["backward"] -= self.timers["forward"] - forward_before
+                start, forward_before = time.perf_counter(), self.timers["forward"]
+                self._pipeline.run(parts, lambda part: self._forward(part, loss_fn), finish)
+                in_forward = self.timers["forward"] - forward_before
+                self.timers["backward"] += time.perf_counter() - start - in_forward
             else:
                 terms.append(super()._train(parts, loss_fn))
         return torch.stack(terms).sum() if self._tensor_rank == 0 else terms[0]

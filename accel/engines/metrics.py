@@ -19,7 +19,8 @@ def loss_of(result: Any) -> Tensor:
         raise ModelError(
             f"The loss must be a tensor of one number, alone or under the key 'loss', not {found}."
         )
-    return _plain(loss).float().reshape(())
+    loss = _plain(loss)
+    return loss if loss.dtype == torch.float32 and not loss.dim() else loss.float().reshape(())
 
 
 def numbers_of(result: Any) -> dict[str, float]:

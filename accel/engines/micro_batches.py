@@ -29,7 +29,10 @@ def split(batch: Any, count: Count | None, plan: Plan, in_step: bool) -> tuple[l
     rows = count_rows(batch)
     size = settings.micro_batch or max(1, -(-rows // (settings.accumulation or settings.pipeline)))
     parts = [batch] if 0 < rows <= size else [take_rows(batch, i, i + size) for i in range(0, rows, size)]
-    counted = [(part, _counted(part, count or count_rows)) for part in parts]
+    counted = [
+        (part, _counted(part, count) if count else float(min(size, rows - number * size)))
+        for number, part in enumerate(parts)
+    ]
     # A mean over nothing is NaN, and no weight would cancel that.
     counted = [(part, items) for part, items in counted if items]
 

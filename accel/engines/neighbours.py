@@ -30,23 +30,19 @@ def backward_of(engine: "Engine", loss: Tensor) -> Iterator[None]:
     """Inside, only this engine's parameters take gradients."""
     involved = [engine, *(other for other in _in_graph if other is not engine)]
     _in_graph.clear()
-    foreign = [
-        parameter
-        for other in _engines
-        if other.model is not engine.model
-        for parameter in other._gradient_takers()
-        if parameter.requires_grad
-    ]
-    if foreign:
-        own = set(map(id, engine._gradient_takers()))
-        foreign = [parameter for parameter in foreign if id(parameter) not in own]
-    # torch would run these even so, and ZeRO would take them for the start of a backward pass of its own.
-    hooks = [(live, dict(live)) for parameter in foreign if (live := parameter._post_accumulate_grad_hooks)]
+    others = [other for other in _engines if other.model is not engine.model]
+    own = set(map(id, engine._gradient_takers())) if others else ()
+    foreign, hooks = [], []
     try:
-        for parameter in foreign:
-            parameter.requires_grad = False
-        for live, _ in hooks:
-            live.clear()
+        for other in others:
+            for parameter in other._gradient_takers():
+                if parameter.requires_grad and id(parameter) not in own:
+                    foreign.append(parameter)
+                    parameter.requires_grad = False
+                    # torch would run these even so, and ZeRO would take that for a backward pass of its own.
+                    if live := parameter._post_accumulate_grad_hooks:
+                        hooks.append((live, dict(live)))
+                        live.clear()
         for each in involved:
             each._before_backward(loss)
         yield

@@ -40,7 +40,8 @@ def prepare(model: Any, *, scheduler: Any = None, **settings: Any) -> Engine:
         scheduler: A learning-rate scheduler, a function that makes one from the optimizer, or a list.
             Each is saved, and stepped once for each update unless its step needs a value from the script.
         settings: Those of `accel train`, with `_` for `-`. `optimizer` is a rule's name, a torch optimizer
-            over the model's parameters, or a function that makes one from the parameters that it is given.
+            over the model's parameters or a list of them, or a function that makes one from the parameters
+            that it is given.
     """
     if settings.get("optimizer") is None and isinstance(getattr(scheduler, "optimizer", None), Optimizer):
         settings["optimizer"] = scheduler.optimizer
@@ -88,7 +89,7 @@ def _start(
     half = half_dtype(settings.precision)
     # ZeRO has one dtype for all weights.
     mixes_dtypes = older_torch.FSDP_MIXES_DTYPES if name == "fsdp" else bool(half) or not partitioned
-    if mixes_dtypes and not source.shape.architecture:
+    if mixes_dtypes and source.is_users:
         source.keep_frozen_halves(half)
     made = [*changes.of_process(before, plan, sets_tf32), *changes.of_model(source, plan, hw, name)]
     source.copy_from_first_rank()
@@ -132,23 +133,21 @@ def _check_model(source: Source, plan: Plan, engine: str) -> None:
 
 def _check_optimizer(source: Source, plan: Plan, hw: Accelerator, scheduler: Any, sharded: bool) -> list[str]:
     """Refuse what cannot work while the script's objects are still untouched. Returns notes for the plan."""
-    optimizer = plan.settings.optimizer
+    optimizers, notes = binding.scripts_own(plan.settings.optimizer), []
     for one in rates.schedulers_in(scheduler):
         if not rates.is_factory(one):
-            rates.check_scheduler(one, optimizer)
+            rates.check_scheduler(one, optimizers)
             if plan.rate_was_given:
                 raise SettingsError(
                     f"lr would replace the rates from which the {type(one).__name__} has started. Set the "
                     "learning rate in the optimizer, and leave lr out here and in any DeepSpeed config."
                 )
-    if isinstance(optimizer, str) or callable(optimizer):
-        return []
-    if not isinstance(optimizer, Optimizer):
-        raise SettingsError(
-            f"optimizer takes a torch.optim.Optimizer, and a {type(optimizer).__name__} is none."
-        )
-    binding.check_can_step(optimizer)
-    binding.check_members(optimizer, source.name_of)
-    names = {id(tensor): source.name_of(tensor) for tensor in binding.members(optimizer)}
-    shapes = {key: source.shapes[name] for key, name in names.items() if name}
-    return binding.check_can_shard(optimizer, shapes, hw.device) if sharded else []
+    binding.check_disjoint(optimizers, source.name_of)
+    for optimizer in optimizers:
+        binding.check_can_step(optimizer)
+        binding.check_members(optimizer, source.name_of)
+        if sharded:
+            names = {id(tensor): source.name_of(tensor) for tensor in binding.members(optimizer)}
+            shapes = {key: source.shapes[name] for key, name in names.items() if name}
+            notes += binding.check_can_shard(optimizer, shapes, hw.device)
+    return notes

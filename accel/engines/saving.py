@@ -1,6 +1,7 @@
 """Puts engines, averages and any object with a `state_dict()` into one checkpoint, and takes them out."""
 
 import json
+import logging
 import os
 import sys
 from abc import ABC, abstractmethod
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
     from accel.engines.base import Engine
 
 PathLike = str | os.PathLike[str]
+
+log = logging.getLogger("accel")
 
 
 class Entry(ABC):
@@ -63,6 +66,12 @@ class EngineEntry(Entry):
         engine = self.engine
         if self.frozen is None:
             self.frozen = not _is_adapter_model(engine.model)
+        if engine._pending_passes and engine.rank == 0:
+            log.warning(
+                "The checkpoint is made in the middle of a step, and does not hold the gradients so far. A "
+                "run that resumes from it will miss those batches. Save when engine.steps has changed."
+            )
+        engine._weight_edits.carry_over()
         self._loaders = engine._positions.state(engine._place_in_data)
 
     def write(self, parts: PartWriter) -> Any:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,10 +11,17 @@ from torch.utils._pytree import tree_map_only
 
 from accel.backends import get_accelerator
 from accel.backends.base import Accelerator
-from accel.data.randomness import derive_seed, host_state_kept, seed_host
+from accel.data.loader import current_balance
+from accel.data.randomness import derive_seed, get_host_state, seed_host, set_host_state
 from accel.engines.forwards import Forward, in_backward, wrap_forward
+from accel.errors import AccelError, DataError
 from accel.plan.settings import Settings
 from accel.precision import compute_format
+
+_NO_ROWS = (
+    "The model failed on a batch of no rows, which this rank got because the loader's batch has fewer rows "
+    "than there are ranks. Use train_step and eval_step, which allow for that, or the DataLoader's drop_last."
+)
 
 
 class ForwardScope:
@@ -49,49 +56,53 @@ class ForwardScope:
     @contextmanager
     def running(self, seeded: bool, label: object = None) -> Iterator[None]:
         """`label` tells this pass from the step's others. By default they are counted."""
-        hw = get_accelerator(self._backend)
-        engine = None if in_backward() else self.engine
+        recomputing = in_backward()
+        engine = None if recomputing else self.engine
+        hw = engine.hw if engine else get_accelerator(self._backend)
         if seeded and label is None:
             # A recomputation repeats the last pass's draws.
-            self.passes += 0 if in_backward() else 1
+            self.passes += not recomputing
             label = self.passes
         if engine:
             engine._before_forward()
+        # The script's own streams go on untouched: they may be drawing the same batches on every rank.
+        host_state = get_host_state() if seeded else None
+        device_state = hw.get_rng_state() if seeded and hw.device_type != "cpu" else None
         was_open, self.is_open = self.is_open, True
         try:
-            with self._seeded(hw, label) if seeded else nullcontext(), hw.autocast(self._format):
+            if seeded:
+                self._seed_pass(hw, label)
+            with hw.autocast(self._format):
                 yield
         finally:
             self.is_open, self._stage_seed = was_open, None
+            if host_state is not None:
+                set_host_state(host_state)
+            if device_state is not None:
+                hw.set_rng_state(device_state)
         if engine:
             engine._after_forward()
 
-    @contextmanager
-    def _seeded(self, hw: Accelerator, label: object) -> Iterator[None]:
-        def seed_of(stream: int) -> int:
-            salt = () if self.salt is None else (self.salt,)
-            return derive_seed(self._seed, self._step, label, stream, *salt)
-
-        # The script's own streams go on untouched: they may be drawing the same batches on every rank.
-        device_state = hw.get_rng_state()
-        try:
-            with host_state_kept():
-                # All stages run the loss function, and must draw alike until it calls the model.
-                seed = seed_of(self._stream - self._stage)
-                self._stage_seed = seed_of(self._stream) if self._stage else None
-                seed_host(seed ^ 0xFFFF)
-                hw.seed_device(seed)
-                yield
-        finally:
-            hw.set_rng_state(device_state)
+    def _seed_pass(self, hw: Accelerator, label: object) -> None:
+        step, salt = (self._seed, self._step, label), () if self.salt is None else (self.salt,)
+        # All stages run the loss function, and must draw alike until it calls the model.
+        seed = derive_seed(*step, self._stream - self._stage, *salt)
+        self._stage_seed = derive_seed(*step, self._stream, *salt) if self._stage else None
+        seed_host(seed ^ 0xFFFF)
+        hw.seed_device(seed)
 
     def call(self, model: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
         if self.is_open:
             if self._stage_seed is not None:
                 get_accelerator(self._backend).seed_device(self._stage_seed)
             return forward(*args, **kwargs)
-        with self.running(model.training and torch.is_grad_enabled()):
-            output = forward(*args, **kwargs)
+        try:
+            with self.running(model.training and torch.is_grad_enabled()):
+                output = forward(*args, **kwargs)
+        except (RuntimeError, ValueError, IndexError) as error:
+            if current_balance() or isinstance(error, AccelError):
+                raise
+            raise DataError(_NO_ROWS) from error
         # The caller's loss runs outside autocast, and should not be rounded to half.
         return output if self._format == "fp32" else tree_map_only(Tensor, _widen, output)
 

@@ -1,6 +1,5 @@
 """One process with the whole model. The engines that keep whole weights on each rank build on it."""
 
-import torch
 from torch import Tensor, nn
 
 from accel.checkpoint.region import Region
@@ -36,7 +35,6 @@ class SingleEngine(Engine):
             for name, master in masters.items()
         ]
         self._copies = [(source[p.name], p.master) for p in pieces if p.master is not source[p.name]]
-        self._masters = [piece.master for piece in pieces if piece.trainable]
         return pieces
 
     def _take_masters(self, names: list[str]) -> dict[str, Tensor]:
@@ -60,14 +58,10 @@ class SingleEngine(Engine):
         for parameter, master in self._copies:
             master.grad = None if parameter.grad is None else parameter.grad.float()
             parameter.grad = None
-        for master in self._masters:
-            if master.grad is not None and master.grad.is_sparse:
-                master.grad = master.grad.to_dense()
         report = self._updater.update(divisor)
         self._publish()
         return report
 
-    @torch.no_grad()
     def _publish(self) -> None:
         for parameter, master in self._copies:
-            parameter.copy_(master)
+            parameter.detach().copy_(master.detach())

@@ -15,6 +15,7 @@ from accel.backends.base import Accelerator
 from accel.engines import spill, world
 from accel.errors import ModelError
 from accel.plan.shape import ModelShape
+from accel.precision import half_dtype
 
 
 class Source:
@@ -58,14 +59,22 @@ class Source:
         return self.model.get_parameter(name)
 
     @property
+    def is_users(self) -> bool:
+        """Whether the model is not one of accel's own."""
+        return not hasattr(getattr(self.model, "architecture", None), "block_parameters")
+
+    @property
     def shape(self) -> ModelShape:
         sizes = {name: math.prod(shape) for name, shape in self.shapes.items()}
-        architecture = getattr(self.model, "architecture", None)
         return ModelShape(
             parameters=sum(sizes.values()),
             trainable=sum(sizes[name] for name in self.trainable),
             largest_tensor=max(sizes.values(), default=0),
-            architecture=architecture if hasattr(architecture, "block_parameters") else None,
+            architecture=None if self.is_users else getattr(self.model, "architecture", None),
+            frozen_halves=tuple(
+                (name, sum(sizes[kept] for kept in self._frozen_halves(half_dtype(name))))
+                for name in ("fp32", "bf16", "fp16")
+            ),
         )
 
     @property
@@ -81,7 +90,7 @@ class Source:
 
     def fingerprint(self) -> int | None:
         """A number that follows from a user's model's starting weights. accel's own differ by their seed."""
-        if self._builder is not None or self.shape.architecture:
+        if self._builder is not None or not self.is_users:
             return None
         # Signs, because the last bits of a random weight depend on the processor.
         weights = (self[name].detach() for name in self.trainable[:8])
@@ -89,18 +98,22 @@ class Source:
         return zlib.crc32(repr((list(self.shapes.values()), signs)).encode())
 
     def keep_frozen_halves(self, half: torch.dtype | None) -> None:
-        """Have frozen weights keep a half dtype, where the model can compute with them in this precision."""
-        dtypes = {name: self[name].dtype for name in self.shapes if self[name].is_floating_point()}
+        self.kept_halves = self._frozen_halves(half)
+        self._widens_buffers = bool(half) or not self.kept_halves
+
+    def _frozen_halves(self, half: torch.dtype | None) -> set[str]:
+        """The frozen weights in a half dtype that the model can compute with in this precision."""
+        dtypes = {name: one.dtype for name, one in self.model.named_parameters() if one.is_floating_point()}
         frozen = dtypes.keys() - self.trainable
         if half:
-            self.kept_halves = {name for name in frozen if dtypes[name] == half}
+            return {name for name in frozen if dtypes[name] == half}
         # Without autocast, only the mix of dtypes that the script's model already computes with is safe.
-        elif all(
+        if all(
             dtype == torch.float32 or (name in frozen and dtype.itemsize == 2)
             for name, dtype in dtypes.items()
         ):
-            self.kept_halves = {name for name in frozen if dtypes[name] != torch.float32}
-            self._widens_buffers = not self.kept_halves
+            return {name for name in frozen if dtypes[name] != torch.float32}
+        return set()
 
     def widen(self, names: Iterable[str], autocast: bool, device: torch.device) -> list[str]:
         """Make these weights fp32 where they are not, with any others that then must be. Returns them all."""

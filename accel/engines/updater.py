@@ -1,7 +1,7 @@
 """The one update that every engine runs on its pieces: unscale, clip, and step the optimizer."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,8 +47,10 @@ class Updater:
         self.settings = settings = plan.settings
         self.updates = 0
         self.always_measure_norm = False
-        # Whether a step's gradients are being added up, and whether the optimizer is using them.
-        self.accumulating = self.stepping = False
+        # Whether a step's gradients are being added up, used by the optimizer, or thrown away.
+        self.accumulating = self.stepping = self.dropping = False
+        # A weak reference to what the optimizer's zero_grad does while gradients are being added up.
+        self.on_zero_grad: Callable[[], Callable[[], None] | None] = lambda: None
         # Trainable parameters that the script has frozen for this step.
         self.frozen: Collection[str] = ()
         self.notes: list[str] = []
@@ -59,25 +61,31 @@ class Updater:
         self._device = self.pieces[0].master.device if self.pieces else hw.device
         self.scaler = LossScaler(hw, settings) if compute_format(settings.precision) == "fp16" else None
 
-        self.is_scripts_own = isinstance(settings.optimizer, Optimizer)
+        own = binding.scripts_own(settings.optimizer)
+        self.is_scripts_own = bool(own)
         self._rate_was_given = plan.rate_was_given
-        self.optimizer: Optimizer = settings.optimizer if self.is_scripts_own else self._build(self.pieces)  # type: ignore[assignment]
+        self.optimizers = own or [self._build(self.pieces)]
         if plan.rate_was_given:
-            for group in self.optimizer.param_groups:
+            for group in self.groups:
                 group["lr"] = settings.lr
-        self.first_options = [options_of(group) for group in self.optimizer.param_groups]
+        self.first_options = [options_of(group) for group in self.groups]
         self._members: set[int] = set()
         self._bind()
         if sharded and callable(settings.optimizer):
             shapes = {id(piece.master): piece.whole_shape for piece in self.pieces}
             self.notes = world.together(
-                lambda: binding.check_can_shard(self.optimizer, shapes, self._device)
+                lambda: binding.check_can_shard(self.optimizers[0], shapes, self._device)
             )[0]
-        if isinstance(self.optimizer, MomentOptimizer):
-            self.optimizer.sum_over_shards = self._sum_over_shards if sharded else None
-        self.rates = Rates(self.optimizer, plan.schedule, scheduler)
+        self.rates = Rates(self.optimizers, plan.schedule, scheduler)
         self._has_warned = False
-        binding.claim(self.optimizer, self)
+        for optimizer in self.optimizers:
+            if isinstance(optimizer, MomentOptimizer):
+                optimizer.sum_over_shards = self._sum_over_shards if sharded else None
+            binding.claim(optimizer, self)
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return binding.groups_of(self.optimizers)
 
     @property
     def checks_gradients(self) -> bool:
@@ -97,15 +105,16 @@ class Updater:
         self._bind()
 
     def _add_group(self, group: dict[str, Any]) -> None:
+        (optimizer,) = self.optimizers
         if self._rate_was_given:
             group["lr"] = self.settings.lr
-        if options_of(group) in self.first_options and not counts_steps_by_group(self.optimizer):
-            known = self.optimizer.param_groups[self.first_options.index(options_of(group))]
+        if options_of(group) in self.first_options and not counts_steps_by_group(optimizer):
+            known = optimizer.param_groups[self.first_options.index(options_of(group))]
             for key in {"params", "param_names"} & known.keys():
                 known[key] += group[key]
         else:
             self.first_options.append(options_of(group))
-            self.optimizer.add_param_group(group)
+            optimizer.add_param_group(group)
 
     def _take(self, pieces: list[Piece]) -> None:
         self._all_pieces = {piece.name: piece for piece in pieces}
@@ -134,14 +143,15 @@ class Updater:
         return piece.name if piece else self._source.name_of(tensor)
 
     def _bind(self) -> None:
-        binding.check_members(self.optimizer, self._name_of)
-        binding.bind(self.optimizer, self._name_of, self._all_pieces)
-        self._members = set(map(id, binding.members(self.optimizer)))
-        self._bound_count = len(binding.members(self.optimizer))
+        for optimizer in self.optimizers:
+            binding.check_members(optimizer, self._name_of)
+            binding.bind(optimizer, self._name_of, self._all_pieces)
+        members = [id(master) for group in self.groups for master in group["params"]]
+        self._members, self._bound_count = set(members), len(members)
 
     def _bind_new_groups(self) -> None:
         """The script may have called `add_param_group`."""
-        if sum(len(group["params"]) for group in self.optimizer.param_groups) != self._bound_count:
+        if sum(len(group["params"]) for group in self.groups) != self._bound_count:
             self._bind()
 
     def check_script(self) -> None:
@@ -159,6 +169,9 @@ class Updater:
     @torch.no_grad()
     def update(self, divisor: float = 1.0) -> StepReport:
         """Step from the masters' gradients, each `divisor` times too large, and clear them. Collective."""
+        if self.dropping:
+            self._clear_gradients()
+            return self.idle()
         live = self._live_pieces()
         clip = self.settings.clip
         norm = None
@@ -179,7 +192,8 @@ class Updater:
         self.stepping = True
         try:
             with self.rates.scheduled(self.updates + 1):
-                self.optimizer.step()
+                for optimizer in self.optimizers:
+                    optimizer.step()
         finally:
             self.stepping = False
         return self._finish(norm, skipped=False)
@@ -188,8 +202,10 @@ class Updater:
         live = []
         for piece in self.pieces:
             master = piece.master
-            if master.grad is None:
+            if (grad := master.grad) is None:
                 continue
+            if grad.is_sparse:
+                master.grad = grad.to_dense()
             # The CUDA kernels of apex and DeepSpeed silently do nothing if a list ends in an empty tensor.
             if not master.numel() or piece.name in self.frozen:
                 master.grad = None
@@ -199,7 +215,7 @@ class Updater:
                 self._has_warned = True
                 log.warning(
                     "%s has a gradient but is not in the optimizer, so it does not train. Add it with "
-                    "optimizer.add_param_group, or freeze it.",
+                    "optimizer.add_param_group, give accel.prepare a list of all optimizers, or freeze it.",
                     piece.name,
                 )
         return live
@@ -212,7 +228,7 @@ class Updater:
         return self._finish(infinite, skipped=True)
 
     def idle(self) -> StepReport:
-        """The report of a step whose batch counted nothing."""
+        """The report of a step that had nothing to learn from."""
         return self._report(torch.zeros(()), skipped=True)
 
     def _report(self, norm: Tensor | None, skipped: bool) -> StepReport:
@@ -225,10 +241,13 @@ class Updater:
         self.updates += not skipped
         if self.scaler:
             self.scaler.update(skipped)
+        self._clear_gradients()
+        vars(self.optimizers[0]).pop("grad_scale", None)
+        return report
+
+    def _clear_gradients(self) -> None:
         for piece in self.pieces:
             piece.master.grad = None
-        vars(self.optimizer).pop("grad_scale", None)
-        return report
 
     def _squared_norm(self, live: list[Piece]) -> Tensor:
         grads = [piece.master.grad for piece in live if piece.primary or not self._sharded]
@@ -238,7 +257,7 @@ class Updater:
     def _divide(self, live: list[Piece], divisor: Tensor) -> None:
         if self.settings.optimizer_kernel == "torch-fused" and self._hw.capabilities.fused_grad_scale:
             # The fused kernel divides as it reads, which saves a pass over the gradients.
-            vars(self.optimizer)["grad_scale"] = divisor
+            vars(self.optimizers[0])["grad_scale"] = divisor
         elif live:
             torch._foreach_div_(
                 [piece.master.grad for piece in live if piece.master.grad is not None], divisor

@@ -21,14 +21,17 @@ class UsageWatch:
         self._watched: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
         self._used: set[str] = set()
 
-    def watch(self, names: Iterable[str]) -> None:
+    def watch(self, names: Iterable[str], even_frozen: bool = False) -> None:
         """Watch the tensors that the model now holds under these names."""
         for name in names if self._enabled else ():
             parameter = self._source[name]
-            if parameter.requires_grad and self._watched.get(name) is not parameter:
-                self._watched[name] = parameter
+            trains = parameter.requires_grad
+            if (trains or even_frozen) and self._watched.get(name) is not parameter:
+                # torch takes a hook only for a tensor that requires a gradient.
+                self._watched[name] = parameter.requires_grad_()
                 # Older releases of torch lose a `register_hook` once a recomputation has saved the weight.
                 parameter.register_post_accumulate_grad_hook(lambda _, name=name: self._note(name))
+                parameter.requires_grad = trains
 
     def _note(self, name: str) -> None:
         # It takes no gradient during another engine's backward pass.

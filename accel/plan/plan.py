@@ -104,7 +104,7 @@ class Plan:
 def _plain(value: Any) -> Any:
     if callable(value) or hasattr(value, "param_groups"):
         return getattr(value, "__name__", type(value).__name__)
-    return list(value) if isinstance(value, tuple) else value
+    return list(map(_plain, value)) if isinstance(value, tuple) else value
 
 
 def _text(value: Any) -> str:

@@ -33,3 +33,5 @@ class ModelShape:
     largest_tensor: int
     # None for a user's own model, which can be neither pipelined nor split, and has no activation estimate.
     architecture: Architecture | None = None
+    # For each number format, how many frozen parameters would stay in half precision under it.
+    frozen_halves: tuple[tuple[str, int], ...] = ()

@@ -45,6 +45,8 @@ def checked(name: str, value: Any, label: str) -> Any:
     kind = get_args(annotation)[0] if isinstance(annotation, UnionType) else annotation
     if "bare" in rules and isinstance(value, bool):
         return rules["bare"] if value else FIELDS[name].default
+    if name == "optimizer" and isinstance(value, (list, tuple)) and value and hasattr(value[0], "step"):
+        return tuple(value)
     if (name == "optimizer" and (callable(value) or hasattr(value, "param_groups"))) or (
         name == "deepspeed_config" and isinstance(value, Mapping)
     ):

@@ -7,7 +7,14 @@ import numpy
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, get_worker_info
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    SubsetRandomSampler,
+    get_worker_info,
+)
 
 import accel
 from tests.engines.launching import on_each_rank
@@ -49,7 +56,32 @@ def hugging_face(streaming):
     return rows.with_format("torch")
 
 
+class Doubling(DataLoader):
+    def __iter__(self):
+        return (2 * batch for batch in super().__iter__())
+
+
+class Padding(Dataset):
+    """As a Hugging Face dataset with a transform, it reads a batch at once and pads over that."""
+
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, row):
+        return self.__getitems__([row])[0]
+
+    def __getitems__(self, rows):
+        return [torch.tensor([row] * max(rows)) for row in rows]
+
+
+class AugmentedAtOnce(Augmented):
+    def __getitems__(self, rows):
+        return [self[row] for row in rows]
+
+
 SOURCES = {
+    "subclass": lambda: Doubling(range(7), 3, shuffle=True, generator=torch.Generator().manual_seed(0)),
+    "padding": lambda: DataLoader(Padding(), 3),
     "dataset": Augmented,
     "shuffled": lambda: DataLoader(Augmented(), 3, shuffle=True),
     "in order": lambda: DataLoader(Augmented(), 3),
@@ -65,6 +97,11 @@ SOURCES = {
     "hugging face stream": lambda: hugging_face(streaming=True),
 }
 ON_RANKS = [name for name in SOURCES if "hugging" not in name]
+REFUSALS = {
+    "own order": "other samples",
+    "time first": "4 rows of 3",
+    "time first in a stream": "4 rows of 3",
+}
 
 
 def epochs(engine, loader, count):
@@ -102,9 +139,58 @@ def test_the_order_is_a_plain_loops_with_an_evaluation_in_between():
     assert order(start().loader) == order(lambda loader: loader)
 
 
-def test_draws_follow_the_row_and_epoch_whatever_the_workers_and_batch():
+@pytest.mark.parametrize("name", ["subclass", "padding"])
+def test_the_batches_are_those_of_the_dataloader_itself(name):
+    plain = SOURCES[name]()
+    assert epochs(*fresh(name), 2) == [batch.tolist() for _ in range(2) for batch in plain]
+
+
+def test_two_loaders_over_parts_of_one_dataset_keep_their_own_places(tmp_path):
+    def loaders():
+        engine, rows = start(), range(9)
+        parts = (SubsetRandomSampler(range(6)), SubsetRandomSampler(range(6, 9)))
+        return engine, *(engine.loader(DataLoader(rows, 2, sampler=part)) for part in parts)
+
+    engine, train, valid = loaders()
+    batches = iter(train)
+    next(batches)
+    list(valid)
+    engine.save(tmp_path / "saved")
+    engine, train, _ = loaders()
+    engine.load(tmp_path / "saved")
+    assert [batch.tolist() for batch in train] == [batch.tolist() for batch in batches]
+
+
+class Worker(Dataset):
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, row):
+        return get_worker_info().seed
+
+
+@pytest.mark.parametrize(("persistent", "seeds"), [(False, 2), (True, 1)])
+def test_workers_get_a_new_seed_in_each_epoch_unless_they_persist(persistent, seeds):
+    loader = start().loader(DataLoader(Worker(), num_workers=1, persistent_workers=persistent))
+    assert len({int(seed) for _ in range(2) for seed in loader}) == seeds
+
+
+def test_texts_stay_with_their_rows_in_micro_batches():
+    seen = []
+
+    def loss_fn(model, batch):
+        seen.append((batch[0].flatten().tolist(), *batch[1:]))
+        return model(batch[0]).mean()
+
+    (batch,) = DataLoader([(torch.tensor([float(row)]), "abc"[row]) for row in range(3)], 3)
+    start(micro_batch=2).train_step([*batch, (224, 224)], loss_fn)
+    assert seen == [([0, 1], ("a", "b"), (224, 224)), ([2], ("c",), (224, 224))]
+
+
+@pytest.mark.parametrize("dataset", [Augmented, AugmentedAtOnce])
+def test_draws_follow_the_row_and_epoch_whatever_the_workers_and_batch(dataset):
     def by_row(batch, workers=0, seed=0):
-        loader = start(seed=seed).loader(DataLoader(Augmented(), batch, shuffle=True, num_workers=workers))
+        loader = start(seed=seed).loader(DataLoader(dataset(), batch, shuffle=True, num_workers=workers))
         return [sorted(torch.cat(list(loader)).tolist()) for _ in range(2)]
 
     expected = by_row(3)
@@ -158,6 +244,11 @@ def test_what_contradicts_a_dataloader_is_refused(loader, options, said):
         start().loader(loader, **options)
 
 
+class Reshaping(nn.Linear):
+    def forward(self, rows):
+        return super().forward(rows.view(len(rows), -1))
+
+
 def on_a_rank(name):
     if name in SOURCES:
         # Ranks that seeded differently still follow the first one's order.
@@ -170,7 +261,14 @@ def on_a_rank(name):
             engine.train_step(batch, lambda model, part: model(part).mean())
             seen.append(engine.gather(batch).flatten().tolist())
         return seen
+    if name == "no rows":
+        model = accel.prepare(Reshaping(1, 1), precision="fp32").model
+        try:
+            return [model(batch).shape for batch in engine.loader(DataLoader(torch.ones(2, 1), 2))]
+        except accel.AccelError as error:
+            return str(error)
     loader = {
+        "time first in a stream": DataLoader(Noisy(), 3, collate_fn=lambda rows: torch.stack(rows, 1)),
         "own order": DataLoader(range(6), 3, sampler=[engine.rank, 4, 5]),
         "time first": DataLoader(torch.ones(6, 4), 3, collate_fn=lambda rows: torch.stack(rows, 1)),
     }[name]
@@ -180,7 +278,7 @@ def on_a_rank(name):
 
 
 def on_three_ranks(name):
-    cases = [(one,) for one in (*ON_RANKS, "uneven streams", "own order", "time first")]
+    cases = [(one,) for one in (*ON_RANKS, "uneven streams", "no rows", *REFUSALS)]
     return on_each_rank(on_a_rank, 3, cases, (name,))
 
 
@@ -193,6 +291,11 @@ def test_streams_that_end_unevenly_lose_no_row():
     assert on_three_ranks("uneven streams") == [[[0, 1, 20, 21], [2, 3], [4]]] * 3
 
 
-@pytest.mark.parametrize(("name", "said"), [("own order", "other samples"), ("time first", "4 rows of 3")])
+def test_a_model_that_fails_on_an_empty_share_is_told_the_cause():
+    first, second, third = on_three_ranks("no rows")
+    assert first == second == [(1, 1)] and "drop_last" in third
+
+
+@pytest.mark.parametrize(("name", "said"), REFUSALS.items())
 def test_a_loader_that_cannot_be_divided_is_refused_on_every_rank(name, said):
     assert all(said in message for message in on_three_ranks(name))

@@ -51,7 +51,17 @@ class LayerDrop(nn.Module):
         return self.head(x)
 
 
+class Tempered(nn.Linear):
+    def __init__(self):
+        super().__init__(2, 1)
+        self.temperature = nn.Parameter(torch.tensor(0.5))
+
+    def forward(self, x):
+        return super().forward(x) * self.temperature
+
+
 MODELS = {
+    "scalar": Tempered,
     "experts": Experts,
     "batch norm": lambda: nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1)),
     "torch's own": lambda: nn.Sequential(nn.SyncBatchNorm(2), nn.Linear(2, 1)),
@@ -97,12 +107,24 @@ def own_rates():
     engine.train_step(engine.shard(rows()), loss_of)
 
 
-def unfrozen_under_zero():
+def unfrozen(engine_name, precision="fp32"):
+    """The first expert, which only the first rank uses, joins the optimizer before the second step."""
     model, _ = start("experts")
-    model.head.requires_grad_(False)
-    engine = accel.prepare(model, precision="fp32", zero=2)
-    model.head.requires_grad_(True)
-    engine.train_step(engine.shard(rows()), loss_of)
+    late = model.experts[0].requires_grad_(False)
+    optimizer = torch.optim.SGD([one for one in model.parameters() if one.requires_grad], 0.05, momentum=0.5)
+    if engine_name:
+        engine = accel.prepare(model, optimizer=optimizer, precision=precision, **ENGINES[engine_name])
+    for step in range(4):
+        if step == 1:
+            optimizer.add_param_group({"params": late.requires_grad_().parameters()})
+        optimizer.zero_grad()
+        if engine_name:
+            engine.backward(loss_of(model, engine.shard(rows())))
+            engine.step()
+        else:
+            loss_of(model, rows()).backward()
+            optimizer.step()
+    return dict((engine if engine_name else model).state_dict())
 
 
 class Tracking(nn.Linear):
@@ -116,9 +138,14 @@ class Tracking(nn.Linear):
         return super().forward(x - self.centre)
 
 
-def own_buffer():
+def later_warnings():
     warnings = []
-    logging.getLogger("accel").addFilter(lambda record: warnings.append(record.getMessage()))
+    logging.getLogger("accel").addFilter(lambda record: warnings.append(record.getMessage()) or True)
+    return warnings
+
+
+def own_buffer():
+    warnings = later_warnings()
     engine = accel.prepare(Tracking, precision="fp32")
     engine.train_step(engine.shard(rows()), loss_of)
     saved = Tracking().eval()
@@ -134,6 +161,52 @@ def distilled(engine_name):
     for _ in range(2):
         engine.train_step(engine.shard(rows()), lambda model, x: (model(x) - sharded(x)).square().mean())
     return engine.state_dict()
+
+
+def wasserstein(engine_name):
+    """One loader feeds both models, with 5 rows and then 3, and the critic's weights are clamped."""
+    (generator, _), (critic, _) = start("layer drop"), start("scalar")
+    generator = generator.layers[0]
+    optimizers = {one: torch.optim.SGD(one.parameters(), 0.05) for one in (generator, critic)}
+    loader, engines = torch.utils.data.DataLoader(rows(), 5), {}
+    if engine_name:
+        settings = {"precision": "fp32", **ENGINES[engine_name]}
+        engines = {one: accel.prepare(one, optimizer=own, **settings) for one, own in optimizers.items()}
+        loader = engines[generator].loader(loader)
+
+    def update(model, loss):
+        model.zero_grad()
+        engines[model].backward(loss) if engines else loss.backward()
+        engines.get(model, optimizers[model]).step()
+
+    for x in loader:
+        update(critic, (critic(generator(x).detach()) - critic(x)).mean())
+        critic.weight.data.clamp_(-0.1, 0.1)
+        update(generator, -critic(generator(x)).mean())
+    return [dict(engines.get(one, one).state_dict()) for one in optimizers]
+
+
+def clipped_by_the_script(engine_name):
+    warnings = later_warnings()
+    model, optimizer = start("scalar")
+    engine = accel.prepare(model, optimizer=optimizer, precision="fp32", **ENGINES[engine_name])
+    engine.backward(loss_of(model, engine.shard(rows())))
+    nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    engine.step()
+    return "pass clip=" in "".join(warnings)
+
+
+def clamped_under_zero_3():
+    engine = accel.prepare(Tempered, precision="fp32", zero=3)
+    with torch.no_grad():
+        engine.model.temperature.clamp_(0, 0.1)
+    engine.train_step(engine.shard(rows()), loss_of)
+
+
+def gradient_penalty():
+    engine = accel.prepare(nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 1)), engine="fsdp")
+    x = engine.shard(rows()).requires_grad_()
+    engine.backward(torch.autograd.grad(engine(x).sum(), x, create_graph=True)[0].norm())
 
 
 def language_model():
@@ -169,15 +242,30 @@ SAME = [
     *(("experts", engine) for engine in ("ddp", *SHARDING, "zero3-offload")),
     *(("batch norm", engine) for engine in ("ddp", "fsdp", "zero3")),
     ("torch's own", "ddp"),
+    ("scalar", "fsdp"),
 ]
-HALVES = [("experts", "fsdp", "fp16"), ("experts", "zero3", "bf16"), ("batch norm", "ddp", "fp16-master")]
+HALVES = [
+    ("scalar", "fsdp", "bf16"),
+    ("experts", "fsdp", "fp16"),
+    ("experts", "zero3", "bf16"),
+    ("batch norm", "ddp", "fp16-master"),
+]
+UNFROZEN = [
+    *((engine, "fp32") for engine in (*SHARDING, "zero1", "zero3-offload")),
+    ("zero2", "bf16"),
+    ("zero3", "bf16"),
+]
 CASES = [
     *((trained, *case) for case in (*SAME, *HALVES)),
     *((trained, "layer drop", engine) for engine in ("ddp", *SHARDING)),
     *((trained, "norm in a branch", engine) for engine in ("ddp", "fsdp")),
     *((distilled, engine) for engine in ("ddp", "fsdp")),
     *((split, axis) for axis in ("pipeline", "tensor_parallel")),
-    *((function,) for function in (own_rates, unfrozen_under_zero, own_buffer)),
+    *((function,) for function in (own_rates, own_buffer)),
+    *((unfrozen, *case) for case in UNFROZEN),
+    *((wasserstein, engine) for engine in ("ddp", "fsdp", "zero2")),
+    *((clipped_by_the_script, engine) for engine in ("ddp", "zero1", "zero3")),
+    *((function,) for function in (clamped_under_zero_3, gradient_penalty)),
     *((penalised, engine) for engine in ("fsdp", "zero3")),
 ]
 
@@ -214,8 +302,9 @@ def test_a_weight_used_outside_its_module_counts():
         ((trained, "norm in a branch", "ddp"), "rank 0 reached the batch norm experts.0 and rank 1"),
         ((trained, "norm in a branch", "fsdp"), "rank 0 reached the batch norm experts.0 and rank 1"),
         ((own_rates,), "different learning rates"),
-        ((unfrozen_under_zero,), "head.weight was frozen at accel.prepare"),
         ((penalised, "zero3"), "head.bias was used outside"),
+        ((clamped_under_zero_3,), "wrote into temperature"),
+        ((gradient_penalty,), "gradient penalty"),
     ],
 )
 def test_what_would_be_another_result_stops_every_rank(case, said):
@@ -225,6 +314,24 @@ def test_what_would_be_another_result_stops_every_rank(case, said):
 def test_a_buffer_that_follows_a_ranks_rows_is_evaluated_as_saved_and_pointed_out():
     evaluated, saved, warnings = results(own_buffer)[0]
     assert evaluated == pytest.approx(saved) and "The buffer centre depends" in warnings[0]
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2"])
+def test_a_gan_in_the_scripts_own_loop_ends_with_the_plain_loops_weights(engine):
+    torch.testing.assert_close(results(wasserstein, engine), [wasserstein(None)] * 2, atol=1e-6, rtol=0)
+
+
+def test_a_scripts_own_clipping_is_pointed_out_where_it_sees_other_gradients():
+    warned = [results(clipped_by_the_script, one)[0] for one in ("ddp", "zero1", "zero3")]
+    assert warned == [False, True, True]
+
+
+@pytest.mark.parametrize(("engine", "precision"), UNFROZEN)
+def test_a_layer_that_was_frozen_at_first_trains_on_shards(engine, precision):
+    tolerance = 1e-5 if precision == "fp32" else 3e-3
+    torch.testing.assert_close(
+        results(unfrozen, engine, precision), [unfrozen(None)] * 2, atol=tolerance, rtol=0
+    )
 
 
 def test_a_frozen_teacher_can_be_sharded():

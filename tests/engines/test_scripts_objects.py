@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import json
 import random
 
 import numpy
@@ -135,6 +136,10 @@ def stepped_directly(model, optimizer):
     ("misuse", "said"),
     [
         (stepped_twice, "Remove scheduler.step"),
+        (
+            lambda model, own: accel.prepare(model, optimizer=[own, torch.optim.Adam(model.parameters())]),
+            "0.(weight|bias) is in two optimizers",
+        ),
         (stepped_directly, r"engine\.step\(\)"),
         (lambda model, own: accel.prepare(net(), optimizer=own), "no parameter of the model"),
         (lambda model, own: accel.prepare(model, optimizer=torch.optim.LBFGS(model.parameters())), "LBFGS"),
@@ -237,18 +242,123 @@ def test_an_interrupt_inside_the_model_leaves_nothing_on():
     assert losses[-1] < losses[0] / 4
 
 
-def test_a_large_count_does_not_overflow_fp16():
+# Only a power of two leaves fp16's rounding as it was. The weights move by about 0.1.
+@pytest.mark.parametrize(("count", "tolerance"), [(8192, 0), (8000, 1e-4)])
+def test_a_large_count_does_not_overflow_fp16(count, tolerance):
     def trained(count):
-        engine = accel.prepare(
-            net(), precision="fp16", backend="cpu", accumulation=2, initial_loss_scale=4096
-        )
+        model = net()
+        settings = {"precision": "fp16", "backend": "cpu", "accumulation": 2, "initial_loss_scale": 4096}
+        engine = accel.prepare(model, optimizer=torch.optim.SGD(model.parameters(), 0.02), **settings)
         for _ in range(6):
             engine.backward(loss_of(engine.model, ROWS), count=count)
             engine.step()
         assert engine.last_step.loss_scale == 4096
         return engine.state_dict()
 
-    torch.testing.assert_close(trained(8000), trained(None), atol=1e-3, rtol=0)
+    torch.testing.assert_close(trained(count), trained(None), atol=tolerance, rtol=0)
+
+
+def test_two_optimizers_with_their_schedulers_train_and_resume(tmp_path):
+    def start():
+        model = net()
+        matrices, others = ([one for one in model.parameters() if one.dim() == dim] for dim in (2, 1))
+        whole_tensors = getattr(torch.optim, "Muon", torch.optim.Adafactor)
+        optimizers = [whole_tensors(matrices, 0.02), torch.optim.AdamW(others, 0.01)]
+        return model, optimizers, [lr_scheduler.StepLR(one, 1, 0.5) for one in optimizers]
+
+    expected, optimizers, schedulers = start()
+    for _ in range(4):
+        expected.zero_grad()
+        loss_of(expected, ROWS).backward()
+        for one in (*optimizers, *schedulers):
+            one.step()
+    for resumes in (False, True):
+        model, optimizers, schedulers = start()
+        engine = accel.prepare(model, optimizer=optimizers, scheduler=schedulers, **FP32)
+        if resumes:
+            engine.load(tmp_path / "saved")
+        rates(engine, 2)
+        engine.save(tmp_path / "saved")
+    assert engine.optimizer == optimizers and "AdamW" in json.dumps(engine.plan.to_json())
+    torch.testing.assert_close(engine.state_dict(), expected.state_dict(), atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("then_steps", [False, True])
+def test_zero_grad_after_the_last_backward_pass_drops_the_step(then_steps):
+    expected, model = net(), net()
+    plain_step(expected, torch.optim.SGD(expected.parameters(), 0.1))
+    engine = accel.prepare(model, optimizer=torch.optim.SGD(model.parameters(), 0.1), **FP32)
+    engine.backward(100 * loss_of(model, ROWS))
+    engine.optimizer.zero_grad()
+    if then_steps:
+        engine.step()
+    assert engine.last_step.skipped
+    engine.backward(loss_of(model, ROWS))
+    engine.step()
+    torch.testing.assert_close(engine.state_dict(), expected.state_dict())
+
+
+def test_a_write_into_half_weights_reaches_their_masters(accelerator):
+    model, expected = net(), net()
+    engine = accel.prepare(model, precision="fp16-master", lr=0.0, initial_loss_scale=64)
+    for own in (model, expected):
+        own[0].weight.data.clamp_(-0.25, 0.25)
+    engine.train_step(ROWS, loss_of)
+    torch.testing.assert_close(engine.state_dict(), expected.state_dict(), atol=0, rtol=0)
+    model.load_state_dict(net(1).state_dict())
+    torch.testing.assert_close(engine.state_dict(), net(1).state_dict(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("precision", "count", "clips", "warns"),
+    [
+        ("fp16", None, True, True),
+        ("fp32", 8, True, True),
+        ("fp16", 8, False, False),
+        ("bf16", None, True, False),
+    ],
+)
+def test_clipping_scaled_gradients_is_pointed_out(precision, count, clips, warns, caplog):
+    engine = accel.prepare(net(), precision=precision, backend="cpu", initial_loss_scale=64)
+    for _ in range(2):
+        engine.backward(loss_of(engine.model, ROWS), count=count)
+        if clips:
+            nn.utils.clip_grad_norm_(engine.model.parameters(), 1.0)
+        engine.step()
+    assert caplog.text.count("pass clip=") == warns
+
+
+def test_saving_in_the_middle_of_a_step_is_pointed_out(tmp_path, caplog):
+    engine = accel.prepare(net(), accumulation=2, **FP32)
+    engine.backward(loss_of(engine.model, ROWS))
+    engine.save(tmp_path / "saved")
+    assert "middle of a step" in caplog.text
+
+
+class Counting(nn.Linear):
+    calls = 0
+
+    def get_extra_state(self):
+        return {"calls": self.calls}
+
+    def set_extra_state(self, state):
+        self.calls = state["calls"]
+
+
+def test_a_modules_extra_state_is_kept(tmp_path):
+    first, second = (accel.prepare(nn.Sequential(Counting(3, 1)), **FP32) for _ in range(2))
+    first.model[0].calls = 7
+    first.save(tmp_path / "saved")
+    second.load(tmp_path / "saved")
+    assert second.model[0].calls == 7 and second.state_dict()["0._extra_state"] == {"calls": 7}
+
+
+@pytest.mark.parametrize(("precision", "frozen_bytes"), [("fp32", 2), ("bf16", 2), ("fp16", 4)])
+def test_the_memory_estimate_counts_frozen_weights_as_they_are_kept(precision, frozen_bytes):
+    model = net()
+    model[0].bfloat16().requires_grad_(False)
+    plan = accel.prepare(model, precision=precision, backend="cpu").plan
+    assert plan.memory.weights == sum(one.nbytes for one in model.parameters()) == 16 * frozen_bytes + 5 * 4
 
 
 def test_a_row_of_nan_skips_the_step_and_spares_running_statistics(caplog):
@@ -275,6 +385,17 @@ def test_host_draws_in_the_forward_pass_resume_exactly(accelerator, tmp_path):
     second.load(tmp_path / "saved")
     assert [float(second.train_step(ROWS, loss_of)) for _ in range(2)] == expected
     assert expected[0] != expected[1]
+
+
+def test_the_scripts_own_random_streams_go_on_as_without_accel():
+    def drawn(step):
+        torch.manual_seed(0), numpy.random.seed(0), random.seed(0)
+        # An odd number of normal draws leaves NumPy a spare one.
+        sizes = [0, 0, 1, 0, 1, 0, 3, 700]
+        return [(step(), *numpy.random.randn(size), *torch.rand(size), random.random())[1:] for size in sizes]
+
+    engine = accel.prepare(HostDraws(3, 1), **FP32)
+    assert drawn(lambda: engine.train_step(ROWS, loss_of)) == drawn(lambda: None)
 
 
 def test_two_models_draw_different_dropout_masks():

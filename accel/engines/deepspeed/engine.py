@@ -17,6 +17,7 @@ from accel.engines.deepspeed.leaves import gather_blocks_whole
 from accel.engines.deepspeed.ordering import GradientGate
 from accel.engines.deepspeed.outside import OutsideUse
 from accel.engines.deepspeed.partitions import OptimizerPartitions, ParameterPartitions, Partitions
+from accel.engines.deepspeed.unfrozen import Unfrozen
 from accel.engines.pieces import Piece, flat_part
 from accel.engines.single import SingleEngine
 from accel.engines.updater import StepReport
@@ -52,6 +53,7 @@ class DeepSpeedEngine(SingleEngine):
         self._partitions: Partitions | None = None
         self._gate: GradientGate | None = None
         self._outside_use: OutsideUse | None = None
+        self._unfrozen = Unfrozen(self.hw.device)
         if stage == 0:
             pieces = super()._place()
             # DeepSpeed refuses half weights that it did not cast itself, so the model joins afterwards.
@@ -81,7 +83,7 @@ class DeepSpeedEngine(SingleEngine):
         settings = self.plan.settings
         # A user's blocks may take anything, so they are left to DeepSpeed unless they are recomputed.
         if stage == 3 and (
-            source.shape.architecture or settings.checkpoint_activations or settings.tile_linear > 1
+            not source.is_users or settings.checkpoint_activations or settings.tile_linear > 1
         ):
             gather_blocks_whole(self._library, self.model)
         source.move_buffers(self.hw.device)
@@ -89,7 +91,7 @@ class DeepSpeedEngine(SingleEngine):
         if stage >= 2 and self.world_size > 1:
             trainable = {name: source[name] for name in source.trainable}
             self._gate = GradientGate(self._engine.optimizer, trainable, stage)
-        if stage == 3 and not source.shape.architecture:
+        if stage == 3 and source.is_users:
             self._outside_use = OutsideUse(source)
         if stage == 3 and self._lockstep.enabled:
             keep_in_lockstep(self._library, self._engine.optimizer, source, self._lockstep)
@@ -138,11 +140,22 @@ class DeepSpeedEngine(SingleEngine):
         return exact
 
     def _make_trainable(self, names: list[str]) -> list[Piece]:
-        if self._partitions:
-            raise self._cannot_unfreeze(names, "ZeRO has laid out its partitions without it")
-        pieces = super()._make_trainable(names)
-        self._usage.watch(names)
-        return pieces
+        # A checkpoint may unfreeze them before the script does.
+        self._usage.watch(names, even_frozen=True)
+        if not self._partitions:
+            return super()._make_trainable(names)
+        self._source.kept_halves.difference_update(names)
+        device = self._partitions.flat.device
+        return [
+            self._unfrozen.add(self._source[piece.name], piece, device) if piece.name in names else piece
+            for piece in self._pieces
+        ]
+
+    def _has_final_gradients(self, last: bool) -> bool:
+        return self.world_size == 1 and not self._partitions
+
+    def _keeps_masters_apart(self) -> bool:
+        return bool(self._partitions) or super()._keeps_masters_apart()
 
     def _clear_gradients(self) -> None:
         super()._clear_gradients()
@@ -177,9 +190,10 @@ class DeepSpeedEngine(SingleEngine):
             self._outside_use.forget()
         self._divisor = divisor
         self._report: StepReport | None = None
+        self._unfrozen.reduce_gradients(self.plan.settings.bucket_mb)
         if self.plan.settings.zero == 1 and self._may_skip_parameters:
             # Stage 1 reduces the gradients that are there, which must be the same ones on every rank.
-            for parameter in (self._source[name] for name in self._source.trainable):
+            for parameter in (self._parameters[name] for name in self._offsets):
                 parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         self._engine.step()
         # On an overflow DeepSpeed does not call the optimizer.
@@ -197,13 +211,17 @@ class DeepSpeedEngine(SingleEngine):
         grads = self._partitions.flat.grad
         assert grads is not None
         for piece in self._updater.pieces:
-            if piece.name not in unused:
+            if piece.name in unused:
+                piece.master.grad = None
+            elif piece.name not in self._unfrozen:
                 grad = grads.narrow(0, self._offsets[piece.name], piece.master.numel())
                 piece.master.grad = grad.view(piece.master.shape)
         self._report = self._updater.update(self._divisor)
+        self._unfrozen.publish()
 
     def _publish(self) -> None:
         if self._partitions is None:
             super()._publish()
         else:
+            self._unfrozen.publish()
             self._partitions.publish()

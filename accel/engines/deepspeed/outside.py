@@ -17,7 +17,7 @@ from accel.errors import ModelError
 
 class OutsideUse:
     def __init__(self, source: Source) -> None:
-        self._names = {id(source[name]): name for name in source.trainable}
+        self._names = {id(source[name]): name for name in source.shapes}
         # Autograd numbers its nodes in order. These are the numbers made during each outermost call.
         self._spans: list[list[float]] = []
         self._depth = 0

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from accel.checkpoint.region import Region, even_share
+from accel.engines.pieces import flat_part
 
 
 class Partitions(ABC):
@@ -68,7 +69,8 @@ class ParameterPartitions(Partitions):
 
     def frozen(self, parameter: Any) -> tuple[Region, Tensor, bool]:
         region = self._region(parameter)
-        return region, parameter.ds_tensor.detach()[: region.stop - region.start], True
+        values = parameter.ds_tensor.detach()[: region.stop - region.start]
+        return region, flat_part(values, len(parameter.ds_shape)), True
 
     @torch.no_grad()
     def publish(self) -> None:

@@ -2,6 +2,7 @@
 
 import inspect
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,6 +17,23 @@ from accel.errors import SettingsError
 NameOf = Callable[[Tensor], str | None]
 
 
+def scripts_own(given: Any) -> list[Optimizer]:
+    """The optimizer objects in the `optimizer` setting. A rule's name and a factory have none."""
+    if isinstance(given, str) or callable(given):
+        return []
+    optimizers = list(given) if isinstance(given, tuple) else [given]
+    for one in optimizers:
+        if not isinstance(one, Optimizer):
+            raise SettingsError(
+                f"optimizer takes a torch.optim.Optimizer, and a {type(one).__name__} is none."
+            )
+    return optimizers
+
+
+def groups_of(optimizers: list[Optimizer]) -> list[dict[str, Any]]:
+    return [group for optimizer in optimizers for group in optimizer.param_groups]
+
+
 def members(optimizer: Optimizer) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
@@ -28,6 +46,14 @@ def check_members(optimizer: Optimizer, name_of: NameOf) -> None:
                 "model, so no engine would reduce or save it. Make the optimizer from the model that you "
                 "pass, and put every trainable tensor inside that model."
             )
+
+
+def check_disjoint(optimizers: list[Optimizer], name_of: NameOf) -> None:
+    holders = Counter(
+        name for one in optimizers for name in dict.fromkeys(map(name_of, members(one))) if name
+    )
+    if shared := [name for name, count in holders.items() if count > 1]:
+        raise SettingsError(f"{shared[0]} is in two optimizers. Give each parameter to one of them.")
 
 
 def check_can_step(optimizer: Optimizer) -> None:
@@ -94,15 +120,16 @@ def _cut(slot: str, value: Any, piece: Piece, group: Mapping[str, Any]) -> Any:
 
 
 def claim(optimizer: Optimizer, updater: Any) -> None:
-    """From now on only `updater` steps the optimizer, and `zero_grad` spares a step under way."""
+    """From now on only `updater` steps the optimizer, and its engine answers `zero_grad` during a step."""
     if "_accel_updater" not in vars(optimizer):
         optimizer.register_step_pre_hook(_refuse_direct_step)
     reference = weakref.ref(optimizer)
 
     def zero_grad(*args: Any, **kwargs: Any) -> None:
         own: Any = reference()
-        # Accelerate's loops call it after every micro-batch.
-        if not ((live := updater_of(own)) and live.accumulating):
+        if (live := updater_of(own)) and live.accumulating and (answer := live.on_zero_grad()):
+            answer()
+        else:
             type(own).zero_grad(own, *args, **kwargs)
 
     vars(optimizer).update(_accel_updater=weakref.ref(updater), zero_grad=zero_grad)

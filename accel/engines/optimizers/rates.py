@@ -7,6 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from accel.engines.optimizers.binding import groups_of
 from accel.errors import SettingsError
 from accel.plan.schedule import Schedule
 
@@ -19,13 +20,13 @@ def is_factory(scheduler: Any) -> bool:
     return callable(scheduler) and (inspect.isclass(scheduler) or not hasattr(scheduler, "step"))
 
 
-def check_scheduler(scheduler: Any, optimizer: Any) -> None:
+def check_scheduler(scheduler: Any, optimizers: list[Optimizer]) -> None:
     if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
         raise SettingsError(
             f"scheduler takes a torch scheduler, a function that makes one from the optimizer, or a list of "
             f"them, not a {type(scheduler).__name__}. For a schedule by name, pass schedule=."
         )
-    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+    if hasattr(scheduler, "optimizer") and scheduler.optimizer not in optimizers:
         raise SettingsError(
             f"The {type(scheduler).__name__} belongs to another optimizer than the one that trains. Pass "
             "that one as optimizer=, or pass scheduler=lambda optimizer: ... to have it made for accel's."
@@ -42,21 +43,23 @@ def steps_by_itself(scheduler: Any) -> bool:
 
 
 class Rates:
-    def __init__(self, optimizer: Optimizer, schedule: Schedule, scheduler: Any) -> None:
-        self._optimizer, self._schedule = optimizer, schedule
-        self.schedulers = [one(optimizer) if is_factory(one) else one for one in schedulers_in(scheduler)]
+    def __init__(self, optimizers: list[Optimizer], schedule: Schedule, scheduler: Any) -> None:
+        self._optimizers, self._schedule = optimizers, schedule
+        self.schedulers: list[Any] = []
+        for one in schedulers_in(scheduler):
+            self.schedulers += map(one, optimizers) if is_factory(one) else [one]
         for one in self.schedulers:
-            check_scheduler(one, optimizer)
+            check_scheduler(one, optimizers)
         self._stepped = [one for one in self.schedulers if steps_by_itself(one)]
         self._counts: list[Any] = []
 
     def first(self, update: int) -> float:
         """The first group's rate in this update."""
-        return self._schedule.rate_from(float(self._optimizer.param_groups[0].get("lr") or 0), update)
+        return self._schedule.rate_from(float(self._optimizers[0].param_groups[0].get("lr") or 0), update)
 
     @contextmanager
     def scheduled(self, update: int) -> Iterator[None]:
-        groups = [] if self._schedule.is_flat else self._optimizer.param_groups
+        groups = [] if self._schedule.is_flat else groups_of(self._optimizers)
         peaks = [(group, group["lr"]) for group in groups if group.get("lr") is not None]
         try:
             for group, peak in peaks:

@@ -12,13 +12,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
 from accel.backends.ranks import current_ranks
 from accel.checkpoint import Checkpoint, values
 from accel.checkpoint.reader import state_key
 from accel.checkpoint.writer import PartWriter
-from accel.engines.optimizers.binding import step_device
+from accel.engines.optimizers.binding import groups_of, step_device
 from accel.engines.pieces import Piece
 from accel.engines.updater import Updater, options_of
 from accel.errors import CheckpointError
@@ -33,14 +34,12 @@ _KERNEL_OPTIONS = ("fused", "foreach", "capturable", "differentiable")
 
 def write(updater: Updater, parts: PartWriter) -> dict[str, Any]:
     """Write this rank's state tensors. Returns what `describe` needs of each rank."""
-    groups = _groups_by_master(updater)
-    by_group = counts_steps_by_group(updater.optimizer)
     described = {}
-    for piece in updater.pieces:
-        state = dict(updater.optimizer.state.get(piece.master, {}))
+    for piece, optimizer, group in _held_pieces(updater):
+        state = dict(optimizer.state.get(piece.master, {}))
         if state and piece.primary and piece.master.numel():
-            if (by_group or "step" not in state) and "step" in groups[id(piece.master)]:
-                state["step"] = groups[id(piece.master)]["step"]
+            if "step" in group and ("step" not in state or counts_steps_by_group(optimizer)):
+                state["step"] = group["step"]
             described[piece.name] = {
                 slot: _write_slot(piece, slot, value, parts) for slot, value in state.items()
             }
@@ -58,7 +57,7 @@ def write(updater: Updater, parts: PartWriter) -> dict[str, Any]:
 def _changed_options(updater: Updater) -> list[dict[str, Any]]:
     """All options of a script's own optimizer. Of one that accel built, those that have changed since."""
     changed = []
-    for number, group in enumerate(updater.optimizer.param_groups):
+    for number, group in enumerate(updater.groups):
         first = updater.first_options[number : number + 1] if not updater.is_scripts_own else []
         changed.append(
             {
@@ -108,7 +107,7 @@ def check(checkpoint: Checkpoint, updater: Updater, names: Mapping[str, str]) ->
             f"The checkpoint {path} holds the state of the optimizer {saved['rule']}, and "
             f"this run uses {_rule(updater)}. Use the same one, or start anew from its weights."
         )
-    theirs, ours = len(saved["groups"]), len(updater.optimizer.param_groups)
+    theirs, ours = len(saved["groups"]), len(updater.groups)
     if any(saved["groups"]) and theirs != ours:
         raise CheckpointError(
             f"The optimizer in {path} has {theirs} parameter groups, and this one has {ours}. "
@@ -129,15 +128,14 @@ def check(checkpoint: Checkpoint, updater: Updater, names: Mapping[str, str]) ->
 
 
 def restore(checkpoint: Checkpoint, updater: Updater, names: Mapping[str, str]) -> None:
-    saved, optimizer = checkpoint.contents["optimizer"], updater.optimizer
-    by_group = counts_steps_by_group(optimizer)
-    for group in optimizer.param_groups if by_group else ():
+    saved = checkpoint.contents["optimizer"]
+    for group in groups_of([one for one in updater.optimizers if counts_steps_by_group(one)]):
         group.pop("step", None)
-    for group, first in zip(optimizer.param_groups, updater.first_options, strict=False):
+    for group, first in zip(updater.groups, updater.first_options, strict=False):
         # A scheduler that the checkpoint does not know keeps the rates that it has set.
         if not updater.is_scripts_own and (saved.get("schedulers") or not updater.rates.schedulers):
             group.update(first)
-    for group, options in zip(optimizer.param_groups, checkpoint.decode(saved["groups"]), strict=False):
+    for group, options in zip(updater.groups, checkpoint.decode(saved["groups"]), strict=False):
         for key, value in options.items():
             is_tensor = isinstance(group.get(key), Tensor) and isinstance(value, Tensor)
             group[key] = value.to(group[key].device) if is_tensor else value
@@ -147,13 +145,11 @@ def restore(checkpoint: Checkpoint, updater: Updater, names: Mapping[str, str]) 
         log.warning(
             "%s has no scheduler's state, so the scheduler starts from its beginning.", checkpoint.path
         )
-    groups = _groups_by_master(updater)
-    for piece in updater.pieces:
+    for piece, optimizer, group in _held_pieces(updater):
         master, name = piece.master, names[piece.name]
-        slots = saved["slots"].get(name, {}) if id(master) in groups else {}
         optimizer.state.pop(master, None)
-        for slot, entry in slots.items():
-            group, key, value = groups[id(master)], state_key(name, slot), entry.get("value")
+        for slot, entry in saved["slots"].get(name, {}).items():
+            key, value = state_key(name, slot), entry.get("value")
             on_device = bool(group.get("fused") or group.get("capturable"))
             if entry["kind"] == "elementwise":
                 value = checkpoint.read(key, piece.region).view(master.shape).to(master.device, copy=True)
@@ -163,7 +159,7 @@ def restore(checkpoint: Checkpoint, updater: Updater, names: Mapping[str, str]) 
                 value = tree_map_only(
                     Tensor, partial(Tensor.to, device=master.device), checkpoint.decode(value)
                 )
-            elif slot == "step" and by_group:
+            elif slot == "step" and counts_steps_by_group(optimizer):
                 # Under another kernel, a tensor that is seldom used has counted fewer.
                 value = group["step"] = max(int(value), group.get("step", 0))
             elif slot == "step" and isinstance(updater.settings.optimizer, str) and not on_device:
@@ -176,11 +172,19 @@ def restore(checkpoint: Checkpoint, updater: Updater, names: Mapping[str, str]) 
 
 def _rule(updater: Updater) -> str:
     rule = updater.settings.optimizer
-    return rule if isinstance(rule, str) else f"custom {type(updater.optimizer).__name__}"
+    kinds = " and ".join(type(optimizer).__name__ for optimizer in updater.optimizers)
+    return rule if isinstance(rule, str) else f"custom {kinds}"
 
 
-def _groups_by_master(updater: Updater) -> dict[int, dict[str, Any]]:
-    return {id(master): group for group in updater.optimizer.param_groups for master in group["params"]}
+def _held_pieces(updater: Updater) -> list[tuple[Piece, Optimizer, dict[str, Any]]]:
+    """Each trainable piece that an optimizer holds, with that optimizer and its group."""
+    holders = {
+        id(master): (optimizer, group)
+        for optimizer in updater.optimizers
+        for group in optimizer.param_groups
+        for master in group["params"]
+    }
+    return [(piece, *holders[id(piece.master)]) for piece in updater.pieces if id(piece.master) in holders]
 
 
 def _is_whole(piece: Piece) -> bool:

@@ -24,6 +24,8 @@ class Share:
     last: bool = True
     # Stages from this one to the last, which is how many micro-batches can wait here at once.
     depth: int = 1
+    # Frozen parameters that stay in half precision.
+    frozen_halves: int = 0
 
 
 def shares(settings: Settings, shape: ModelShape) -> list[Share]:
@@ -31,7 +33,8 @@ def shares(settings: Settings, shape: ModelShape) -> list[Share]:
     model, split, stages = shape.architecture, settings.tensor_parallel, settings.pipeline
     if model is None:
         largest = shape.largest_tensor
-        return [Share(shape.parameters, shape.trainable, largest, block=largest, ends=0)]
+        halves = dict(shape.frozen_halves).get(settings.precision.removesuffix("-master"), 0)
+        return [Share(shape.parameters, shape.trainable, largest, largest, ends=0, frozen_halves=halves)]
     table, block = model.vocab * model.hidden, model.block_parameters / split
     found: dict[tuple[int, bool, bool], Share] = {}
     for stage, blocks in enumerate(stage_blocks(model, stages)):

@@ -56,7 +56,8 @@ def _replicated(settings: Settings, machine: Machine, share: Share, ranks: int) 
     size = 2 if settings.precision == "fp16-master" else 4
     gradients, widening = size * share.trainable, (4 - size) * (share.trainable + share.largest)
     optimizer = (8 + 4 * (size < 4)) * share.trainable / (ranks if settings.zero else 1)
-    state = State(size * share.parameters, gradients, optimizer, size, in_update=widening)
+    weights = size * share.parameters - (size - 2) * share.frozen_halves
+    state = State(weights, gradients, optimizer, size, in_update=widening)
     whole_model = ranks == machine.world_size
     if settings.engine == "single":
         return state
@@ -78,7 +79,7 @@ def _fsdp(settings: Settings, machine: Machine, share: Share, ranks: int) -> Sta
     reducing = size + 4 + (4 if machine.capabilities.collective_backend == "gloo" else 4 / ranks)
     trains = share.trainable / share.parameters
     state = State(
-        weights=4 * share.parameters / ranks,
+        weights=(4 * share.parameters - 2 * share.frozen_halves) / ranks,
         gradients=4 * share.trainable / ranks,
         optimizer=8 * share.trainable / ranks,
         weight_size=size,
