@@ -14,6 +14,7 @@ def fine_tune(folder: str, engine_name: str, checkpoint: Path) -> str:
     import peft
     import transformers
 
+    torch.manual_seed(0)
     base = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
     model = peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules=["q_proj", "v_proj"]))
     engine = accel.prepare(model, optimizer=torch.optim.AdamW(model.parameters(), 1e-3), engine=engine_name)

@@ -12,7 +12,7 @@ from benchmarks.differential.scripts import ENGINES, Script, draw, run_accel, ru
 
 TOLERANCE = 1e-4
 # A refusal counts only if it is one of these, each of which names its cause. Any other error is a fault.
-REFUSALS = ("needs whole tensors", "cannot be unfrozen here", "cannot shard the scalar")
+REFUSALS = ("needs whole tensors", "cannot offload the scalar", "write is lost")
 
 
 def engines_here(wanted: tuple[str, ...]) -> list[str]:

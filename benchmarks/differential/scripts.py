@@ -31,7 +31,7 @@ class Script:
     seed: int
     layers: tuple[str, ...]
     optimizer: str
-    # "object", "warm" for one that has already stepped, or "factory".
+    # "object", "warm" for one that has already stepped, "two" that share the parameters out, or "factory".
     given_as: str
     grouped: bool
     scheduler: str | None
@@ -61,8 +61,17 @@ def draw(seed: int, engines: list[str]) -> Script:
     loop = one_of(dict.fromkeys(("train_step", "micro-batches", "own loop", "accumulating loop"), 1))
     layers = {name: 1.0 for name in parts.LAYERS if loop != "micro-batches" or name not in parts.PER_PASS}
     layers |= {"experts": 2, "scalar": 0.15}
-    event = one_of({None: 14, "write rate": 3, "freeze": 3, "thaw": 3, "unfreeze": 0.7, "add group": 0.5})
-    given_as = one_of({"object": 4, "warm": 1, "factory": 0 if event == "add group" else 1})
+    events = {
+        None: 12,
+        "write rate": 3,
+        "freeze": 3,
+        "thaw": 3,
+        "unfreeze": 0.7,
+        "add group": 0.5,
+        "clamp": 1,
+    }
+    event = one_of(events | ({"drop": 3} if loop.endswith("loop") else {}))
+    given_as = one_of({"object": 4, "warm": 1, "two": 1, "factory": 0 if event == "add group" else 1})
     scheduler = one_of({None: 3, **dict.fromkeys(parts.SCHEDULERS, 1)})
     return Script(
         seed=seed,
@@ -95,7 +104,12 @@ class Objects:
         self.script, self.model, self.critic = script, parts.Net(script.layers), parts.critic()
         self.critic_optimizer = torch.optim.SGD(self.critic.parameters(), 0.05, momentum=0.5)
         self.model.late.requires_grad_(script.event not in ("unfreeze", "add group"))
-        self.optimizer = self.make_optimizer(list(self.model.named_parameters()))
+        named = list(self.model.named_parameters())
+        self.second_optimizers = []
+        if script.given_as == "two":
+            named = [pair for pair in named if not pair[0].startswith("head")]
+            self.second_optimizers = [parts.OPTIMIZERS["AdamW"](self.model.head.parameters())]
+        self.optimizer = self.make_optimizer(named)
         self.scheduler = self.make_scheduler(self.optimizer)
         self.validation = parts.centred(parts.samples(5, 0))
         if script.given_as == "warm":
@@ -140,6 +154,9 @@ class Objects:
         event, at, late = self.script.event, self.script.event_at, self.model.late
         if event == "write rate" and step == at:
             self.optimizer.param_groups[-1]["lr"] /= 4
+        if event == "clamp" and step >= at:
+            with torch.no_grad():
+                late.weight.clamp_(-0.2, 0.2)
         if event in ("freeze", "thaw", "unfreeze", "add group"):
             late.requires_grad_((step < at) if event == "freeze" else (step >= at))
         if (
@@ -148,6 +165,10 @@ class Objects:
             and len(self.optimizer.param_groups) == 1 + self.script.grouped
         ):
             self.optimizer.add_param_group({"params": list(late.parameters()), "lr": 0.01})
+
+    def drops(self, step: int) -> bool:
+        """Whether the script throws this step's gradients away."""
+        return self.script.event == "drop" and step == self.script.event_at
 
     def loss(self, model: nn.Module, batch: dict[str, Tensor]) -> Tensor:
         output = model(batch["x"], batch["kind"])
@@ -182,9 +203,11 @@ def run_plain(script: Script) -> dict[str, Any]:
             (own.loss(model, batch) / passes).backward()
         if script.clip:
             nn.utils.clip_grad_norm_(model.parameters(), script.clip)
-        optimizer.step()
-        for name, weight in model.named_parameters():
-            average[name].lerp_(weight.detach(), 1 - DECAY)
+        if not own.drops(step):
+            for one in (optimizer, *own.second_optimizers):
+                one.step()
+            for name, weight in model.named_parameters():
+                average[name].lerp_(weight.detach(), 1 - DECAY)
         if script.has_critic:
             own.critic_optimizer.zero_grad()
             critic_loss(own.critic, batch).backward()
@@ -192,7 +215,7 @@ def run_plain(script: Script) -> dict[str, Any]:
         with torch.no_grad():
             validation.append(float(error(model.eval(), own.validation)))
         model.train()
-        if own.scheduler:
+        if own.scheduler and (script.scheduler == "plateau" or not own.drops(step)):
             own.scheduler.step(*validation[-1:] if script.scheduler == "plateau" else ())
     return _outcome(script, validation, model.state_dict(), own.critic.state_dict(), average)
 
@@ -215,6 +238,8 @@ def run_accel(script: Script, folder: Path) -> dict[str, Any]:
         while engine.steps == step:
             batch = next(batches)
             engine.backward(own.loss(own.model, batch))
+            if own.drops(step):
+                own.optimizer.zero_grad()
             engine.step()
             own.optimizer.zero_grad()
         if script.has_critic:
@@ -235,7 +260,7 @@ def _prepared(script: Script, seed: int, engine_name: str) -> tuple[Objects, dic
         layout["deepspeed_config"] = {
             "zero_optimization": {"stage": layout["zero"], "reduce_bucket_size": 60}
         }
-    given = {"optimizer": own.optimizer, "scheduler": own.scheduler}
+    given = {"optimizer": [own.optimizer, *own.second_optimizers], "scheduler": own.scheduler}
     if script.given_as == "factory":
         given["optimizer"] = lambda weights: own.make_optimizer(weights.named_parameters())
         given["scheduler"] = own.make_scheduler if script.scheduler else None
@@ -248,7 +273,8 @@ def _prepared(script: Script, seed: int, engine_name: str) -> tuple[Objects, dic
         **given,
         **layout,
     )
-    own.optimizer = engine.optimizer
+    if script.given_as == "factory":
+        own.optimizer = engine.optimizer
     saved: dict[str, Any] = {"model": engine}
     if script.has_critic:
         saved["critic"] = accel.prepare(own.critic, optimizer=own.critic_optimizer, **layout)

@@ -7,7 +7,7 @@ from benchmarks.differential import compare, scripts
 
 
 @pytest.mark.parametrize(
-    ("ranks", "seeds"), [(1, range(6)), (2, [*range(6, 18), 20, 30]), (3, [19, 23, 24, 25])]
+    ("ranks", "seeds"), [(1, range(6)), (2, [*range(6, 18), 151, 188]), (3, [19, 23, 24, 25])]
 )
 def test_random_scripts_give_their_plain_loops_result(ranks, seeds, tmp_path):
     verdicts = compare.worst(run_ranks(compare.judge, ranks, list(seeds), tuple(scripts.ENGINES), tmp_path))
