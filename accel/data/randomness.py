@@ -41,7 +41,7 @@ def set_host_state(state: HostState) -> None:
 def _numpy_state() -> Any:
     """NumPy takes 0.15 ms to copy its state, so the last copy serves until the generator's memory changes."""
     global _last_numpy_state
-    generator = numpy.random.get_bit_generator()
+    generator = numpy.random.get_bit_generator()  # type: ignore[attr-defined]
     is_twister = type(generator) is numpy.random.MT19937
     memory = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES) if is_twister else None
     last_memory, state = _last_numpy_state
