@@ -260,6 +260,14 @@ class _Operators(TorchDispatchMode):
             # A distributed tensor first turns the operator into plain ones, which come back here.
             if is_draw(func):
                 self._watcher.draws.expect_local_draw()
+                if (
+                    func._schema.is_mutable
+                    and hasattr(args[0], "_local_tensor")
+                    and len(tensors_in(args)) == 1
+                ):
+                    # A fill needs nothing of the device's generator, whose state a stand-in keeps otherwise.
+                    self.__torch_dispatch__(func, (), (args[0]._local_tensor, *args[1:]), kwargs)
+                    return args[0]
             return NotImplemented
         with torch._C.DisableTorchFunction():
             return self._watcher.run_operator(func, args, kwargs or {})
