@@ -80,7 +80,7 @@ def surface():
             public |= {f"{name}.{key}": getattr(owner, key) for key in members if not key.startswith("_")}
     del public["Engine"]
     names = {
-        name: arguments(value) if callable(value) and not name.endswith("Error") else []
+        name: arguments(value) if callable(value) and not name.endswith(("Error", "NoSuchHardware")) else []
         for name, value in public.items()
     }
     names |= {f"setting {field.name}": [] for field in dataclasses.fields(Settings)}
