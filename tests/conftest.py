@@ -58,19 +58,22 @@ def needs_sim_npu():
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--all-sizes", action="store_true", help="run the matrices on a simulator at every world size"
-    )
+    parser.addoption("--all-sizes", action="store_true", help="run the matrices at every world size")
 
 
 def pytest_collection_modifyitems(config, items):
     def is_left_out(item):
         case = getattr(getattr(item, "callspec", None), "params", {})
-        if "backend" not in item.fixturenames or case.get("accelerator") not in SIMULATORS:
+        simulated = case.get("accelerator") in SIMULATORS
+        if "backend" not in item.fixturenames:
             return False
-        # Each simulated rank takes seconds to start, and the other sizes use no other device code.
-        usual_size = case.get("world_size", 2) in (2, 4) or config.getoption("all_sizes")
-        return not (named_backends(config) and usual_size)
+        if simulated and not named_backends(config):
+            return True
+        if "world_size" not in case or config.getoption("all_sizes"):
+            return False
+        # The simulators and the CPU share the sizes out. A real card takes all that it has devices for.
+        even = case["world_size"] in (2, 4)
+        return not even if simulated else even and case.get("accelerator") == "cpu"
 
     config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
     items[:] = [item for item in items if not is_left_out(item)]

@@ -54,8 +54,6 @@ CASES = {
                 ("bert", "multitask", "plain"),
             ]
         ),
-        # One row takes other kernels than two do, and so gives its gradients in another order.
-        *every_family("zero2"),
         ("gpt2", None, "fsdp", "soft-prompt"),
         ("bert", "classify", "zero3", "soft-prompt"),
     ],
@@ -87,10 +85,20 @@ on_one_process = cache(run)
     ids=lambda value: "-".join(filter(None, value)) if isinstance(value, tuple) else None,
 )
 def test_layout_follows_one_process(backend, world_size, case):
+    check_against_one_process(backend, world_size, CASES[world_size], case)
+
+
+@pytest.mark.parametrize("case", every_family("zero2"), ids=lambda case: case[0])
+def test_zero_2_follows_one_process_although_ranks_give_their_gradients_in_other_orders(backend, case):
+    """One row takes other kernels than two do."""
+    check_against_one_process(backend, 2, every_family("zero2"), case)
+
+
+def check_against_one_process(backend, world_size, cases, case):
     family, task, _, variant = case
     losses, norms, means, count = on_one_process(family, task, None, variant)
     tolerance = 0.02 if "16" in variant else 1e-4
-    for got in on_each_rank(run, world_size, CASES[world_size], case, backend):
+    for got in on_each_rank(run, world_size, cases, case, backend):
         assert got[0] == pytest.approx(losses, rel=tolerance)
         assert got[1] == pytest.approx(norms, rel=10 * tolerance)
         assert got[2:] == (pytest.approx(means, rel=tolerance), count)

@@ -21,6 +21,8 @@ def rehearse(hw, capfd, tmp_path):
 
 @pytest.mark.parametrize("script", GALLERY, ids=lambda script: script.stem)
 def test_each_porting_bug_is_reported_at_its_line(npu, rehearse, script, monkeypatch, tmp_path):
+    if "stand-in" in npu.capabilities.simulation and script.stem not in SILENT:
+        pytest.skip("runs on the real torch_npu: make test-vendors")
     source = script.read_text()
     for name, value in re.findall(r"(ACCEL_SIM_\w+)=(\w+)", source):
         monkeypatch.setenv(name, value)
@@ -54,7 +56,7 @@ def test_one_run_finds_every_planted_fault_and_nothing_else(hw, rehearse, name):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_random_draws_rounding_and_a_loss_scalers_overflows_raise_no_alarm(rehearse, dtype):
+def test_random_draws_rounding_and_a_loss_scalers_overflows_raise_no_alarm(real, rehearse, dtype):
     report = rehearse("--steps", 3, SCRIPTS / "sound.py", dtype, -1)
     assert (report.code, [each for each in report.findings if each["rule"] != "loss-scale"]) == (0, [])
     card = report.backends[1]
@@ -74,7 +76,7 @@ def test_a_fault_in_one_layers_backward_pass_is_found_from_a_recording(rehearse,
 
 
 def test_ranks_that_agree_are_compared_and_a_stray_collective_is_reported_instead_of_hanging(
-    rehearse, tmp_path
+    real, rehearse, tmp_path
 ):
     script, recording = SCRIPTS / "ranks.py", tmp_path / "cpu.jsonl"
     report = rehearse("--on", "cpu", "--nproc", 2, "--record", recording, script, -1)
