@@ -83,5 +83,5 @@ $(VENV)/.installed-dev: setup.py | $(VENV)/.torch
 
 $(VENV_CUDA)/.installed-dev: setup.py
 	$(PYTHON) -m venv $(VENV_CUDA)
-	$(VENV_CUDA)/bin/python -m pip install --disable-pip-version-check -q torch==$(TORCH_CUDA) -e '.[dev]'
+	$(VENV_CUDA)/bin/python -m pip install --disable-pip-version-check -q --no-compile torch==$(TORCH_CUDA) -e '.[dev]'
 	touch $@

@@ -72,8 +72,8 @@ def pytest_collection_modifyitems(config, items):
         if "world_size" not in case or config.getoption("all_sizes"):
             return False
         # The simulators and the CPU share the sizes out. A real card takes all that it has devices for.
-        even = case["world_size"] in (2, 4)
-        return not even if simulated else even and case.get("accelerator") == "cpu"
+        two = case["world_size"] == 2
+        return not two if simulated else two and case.get("accelerator") == "cpu"
 
     config.hook.pytest_deselected(items=[item for item in items if is_left_out(item)])
     items[:] = [item for item in items if not is_left_out(item)]

@@ -11,8 +11,10 @@ from typing import NamedTuple
 from accel.simulators.packages import cache_folder
 
 _ACCEL = Path(__file__).parents[1]
+_VENDORS_PACKAGES = ("torch", "torch_npu")
 _LIBRARIES = (
     f"{_ACCEL}/",
+    f"{cache_folder()}/",
     *(f"{sysconfig.get_path(name)}/" for name in ("stdlib", "purelib", "platlib", "scripts")),
 )
 
@@ -57,8 +59,8 @@ def is_users(path: str) -> bool:
 
 @cache
 def is_plumbing(path: str) -> bool:
-    folders = [_ACCEL / "simulators", _ACCEL / "rehearsal", _ACCEL / "backends" / "redirect", cache_folder()]
-    if torch_file := getattr(sys.modules.get("torch"), "__file__", None):
-        folders.append(Path(torch_file).parent)
+    folders = [_ACCEL / "simulators", _ACCEL / "rehearsal", _ACCEL / "backends" / "redirect"]
+    files = (getattr(sys.modules.get(package), "__file__", None) for package in _VENDORS_PACKAGES)
+    folders += [Path(file).parent for file in files if file]
     generated = path.startswith("<") and not path.startswith(("<stdin", "<ipython"))
     return generated or path.startswith(tuple(f"{folder}/" for folder in folders))

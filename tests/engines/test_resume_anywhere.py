@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 
+from accel.backends.selection import SIMULATORS
 from accel.testing import run_ranks
 from tests.engines import layouts
 from tests.engines.launching import other_backend, require_devices
@@ -39,10 +40,10 @@ def save_each(names, folder):
     return curves
 
 
-def resume_each(names, folder):
+def resume_each(names, folder, sources):
     curves = {}
     for name in names:
-        for dropout, saved_under in [(0.0, LAYOUTS), (0.1, [name])]:
+        for dropout, saved_under in [(0.0, sources), (0.1, [name])]:
             engine = start(name, dropout)
             for other in saved_under:
                 engine.load(folder / f"{other}-{dropout}")
@@ -50,31 +51,41 @@ def resume_each(names, folder):
     return curves
 
 
-def on_every_layout(function, folder, backend):
+def on_every_layout(function, folder, backend, *args):
     results = {}
     for world_size, place in dict.fromkeys(layout[:2] for layout in LAYOUTS.values()):
         names = [name for name, layout in LAYOUTS.items() if layout[:2] == (world_size, place)]
         runs_on = other_backend(backend) if place else backend
-        results |= run_ranks(function, world_size, names, folder, backend=runs_on, timeout=800)[0]
+        results |= run_ranks(function, world_size, names, folder, *args, backend=runs_on, timeout=800)[0]
     return results
 
 
 @cache
-def all_curves(folder, backend):
+def all_curves(folder, backend, sources):
     folder.mkdir()
     uninterrupted = layouts.run_to(start("single"), END)[0][STOP:]
-    return uninterrupted, *(on_every_layout(work, folder, backend) for work in (save_each, resume_each))
+    saved = on_every_layout(save_each, folder, backend)
+    return uninterrupted, saved, on_every_layout(resume_each, folder, backend, sources)
 
 
 @pytest.fixture
-def curves(backend, tmp_path_factory):
+def sources(backend, pytestconfig):
+    """The layouts whose checkpoints are resumed. A simulator is slower, and takes one of each kind."""
+    is_whole = backend not in SIMULATORS or pytestconfig.getoption("all_sizes")
+    return tuple(LAYOUTS) if is_whole else ("zero3", "tensor", "other-backend")
+
+
+@pytest.fixture
+def curves(backend, sources, tmp_path_factory):
     require_devices(backend, 3)
-    return all_curves(tmp_path_factory.getbasetemp() / f"checkpoints-{backend}", backend)
+    return all_curves(tmp_path_factory.getbasetemp() / f"checkpoints-{backend}", backend, sources)
 
 
 @pytest.mark.parametrize("resumed_under", LAYOUTS)
 @pytest.mark.parametrize("saved_under", LAYOUTS)
-def test_resuming_gives_the_uninterrupted_curve(curves, saved_under, resumed_under):
+def test_resuming_gives_the_uninterrupted_curve(curves, sources, saved_under, resumed_under):
+    if saved_under not in sources:
+        pytest.skip("on a simulator only with --all-sizes")
     uninterrupted, _, resumed = curves
     assert resumed[saved_under, resumed_under, 0.0] == pytest.approx(uninterrupted, rel=1e-4)
 

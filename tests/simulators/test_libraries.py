@@ -61,7 +61,9 @@ def train(hw, folder, library, ranks):
 @pytest.mark.parametrize(
     "library", ["trainer", "accelerate", "lightning", "deepspeed", "fsdp2", "transfer_to_npu"]
 )
-def test_a_script_gives_the_plain_loops_weights(real, tmp_path, library, ranks):
+def test_a_script_gives_the_plain_loops_weights(real, tmp_path, library, ranks, pytestconfig):
+    if ranks == 1 and library != "trainer" and not pytestconfig.getoption("all_sizes"):
+        pytest.skip("on one rank only with --all-sizes")
     train(real, tmp_path, library, ranks)
 
 
