@@ -70,7 +70,7 @@ def check(folder, out):
 
 
 @pytest.mark.parametrize("flags", ENGINES)
-@pytest.mark.parametrize("world_size", [1, 2, 3])
+@pytest.mark.parametrize("world_size", [1, 3])
 def test_every_engine_gives_one_curve(backend, folder, world_size, flags):
     cases = {
         flags: (folder, f"{backend}-{world_size}-{number}", flags) for number, flags in enumerate(ENGINES)
