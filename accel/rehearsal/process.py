@@ -29,7 +29,7 @@ _QUIET = {"WANDB_MODE": "disabled", "MPLBACKEND": "agg", "PYTHONHASHSEED": "0", 
 _POLL_SECONDS = 0.05
 # For loading torch and a simulator, which may have to compile its stub.
 _START_SECONDS = 600
-# For the other ranks to say where they are, once one has failed or run out of time.
+# For the ranks to say where they are, once their time has run out.
 _LAST_WORDS_SECONDS = 1.0
 
 

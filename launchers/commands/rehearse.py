@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 import os
 import signal
 import sys
@@ -103,7 +102,7 @@ def _check(args: argparse.Namespace) -> None:
     """Before anything runs."""
     for flag in ("steps", "timeout", "nproc"):
         value = getattr(args, flag)
-        if value is not None and not (0 < value <= 10**6 and math.isfinite(value)):
+        if value is not None and not 0 < value <= 10**6:
             raise SettingsError(f"--{flag} must be above 0 and at most a million, not {value:g}.")
     for flag in ("on", "nproc", "record", "against") if args.hardware else ():
         if getattr(args, flag) is not None:

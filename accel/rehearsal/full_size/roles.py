@@ -11,13 +11,10 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from accel.engines.forwards import in_backward
 from accel.engines.usage import graph_nodes
 from accel.rehearsal.full_size.ledger import Ledger
 from accel.simulators.shapes_only.wrapping import untraced
-
-
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 class Roles:

@@ -18,10 +18,11 @@ from torch.optim import Optimizer
 
 import accel
 from accel.backends.base import Accelerator
+from accel.engines.forwards import in_backward
 from accel.rehearsal.full_size import planned
 from accel.rehearsal.full_size.alone import stand_alone
 from accel.rehearsal.full_size.ledger import Ledger
-from accel.rehearsal.full_size.roles import Roles, in_backward
+from accel.rehearsal.full_size.roles import Roles
 from accel.rehearsal.full_size.summary import Summary
 from accel.rehearsal.journal import JournalWriter
 from accel.rehearsal.rank import Watcher
