@@ -18,9 +18,10 @@ if TYPE_CHECKING:
     from accel.backends.redirect import redirect_cuda
     from accel.backends.reporting import print_rank_0, see_memory_usage
     from accel.engines.base import Engine
-    from accel.engines.bundles import load, save
     from accel.engines.prepare import prepare
+    from accel.engines.saving.bundles import load, save
     from accel.masks import Mask
+    from accel.parallel.spec import ModelSpec
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "Capabilities",
     "Engine",
     "Mask",
+    "ModelSpec",
     "NoSuchHardware",
     "get_accelerator",
     "load",
@@ -47,11 +49,12 @@ _DEFINED_IN = {
     "Capabilities": "accel.backends.capabilities",
     "Engine": "accel.engines.base",
     "Mask": "accel.masks",
-    "load": "accel.engines.bundles",
+    "ModelSpec": "accel.parallel.spec",
+    "load": "accel.engines.saving.bundles",
     "prepare": "accel.engines.prepare",
     "print_rank_0": "accel.backends.reporting",
     "redirect_cuda": "accel.backends.redirect",
-    "save": "accel.engines.bundles",
+    "save": "accel.engines.saving.bundles",
     "see_memory_usage": "accel.backends.reporting",
 }
 

@@ -30,17 +30,17 @@ os.environ |= {"OMP_NUM_THREADS": "1", "ACCEL_BACKEND": "cpu"}  # A process with
 import psutil
 
 from accel.checkpoint import Checkpoint
-from accel.engines import background_save
+from accel.engines.saving import background
 from accel.launchers.cli import main as accel
 from accel.launchers.training.folder import RunFolder, step_of
 
-background_save.SMALL_BYTES = 0
+background.SMALL_BYTES = 0
 # The same for ranks that a launcher starts.
 RANK_PROGRAM = """
 import sys
-from accel.engines import background_save
+from accel.engines.saving import background
 from accel.launchers.cli import main
-background_save.SMALL_BYTES = 0
+background.SMALL_BYTES = 0
 sys.exit(main(sys.argv[1:]))
 """
 STOPS_IN_A_RUN = 3

@@ -9,8 +9,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from accel.backends.reporting import format_bytes
-from accel.engines.source import shape_of
 from accel.models.builder import model_builder
+from accel.parallel.state import shape_of
 from accel.plan.hardware import machine_for
 from accel.plan.planner import make_plan
 from accel.plan.resolve import resolve

@@ -22,9 +22,9 @@ import torch
 
 import accel
 from accel.engines.prepare import build_engine
-from accel.engines.source import shape_of
 from accel.errors import SettingsError
 from accel.models.builder import model_builder
+from accel.parallel.state import shape_of
 from accel.plan.machine import describe
 from accel.plan.planner import make_plan
 from accel.plan.resolve import resolve

@@ -13,8 +13,8 @@ import time
 import torch
 
 import accel
-from accel.engines.savers import apply_savers
 from accel.models import build_model
+from accel.parallel.recompute import apply_savers
 from accel.plan.settings import Settings
 
 SAVERS: dict[str, dict] = {

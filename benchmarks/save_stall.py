@@ -33,7 +33,7 @@ def main() -> None:
     engine, ids = accel.prepare(builder, precision="fp32"), torch.arange(32)[None]
     saver = None
     if not args.at_once:
-        from accel.engines.background_save import BackgroundSaver
+        from accel.engines.saving.background import BackgroundSaver
 
         saver = BackgroundSaver()
 

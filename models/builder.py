@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from accel.backends.ranks import current_ranks
 from accel.backends.reporting import print_rank_0, see_memory_usage
+from accel.checkpoint.region import Region
 from accel.errors import ModelError
 from accel.models.bert import Bert
 from accel.models.config import TASKS, ModelConfig, make_config
@@ -25,6 +26,8 @@ from accel.models.lora import base_name, is_adapter, load_peft
 from accel.models.neox import NeoX
 from accel.models.transformer import Transformer, full_shape
 from accel.models.weights import PROMPT, Saved, Weights, Without, initial_weight, reopen
+from accel.parallel.inferred import spec_of
+from accel.parallel.spec import ModelSpec
 
 if TYPE_CHECKING:
     from accel.checkpoint import Checkpoint
@@ -114,6 +117,12 @@ class ModelBuilder:
                 "The weights belong to a model of other sizes: restore the config they were saved with."
             )
         return value.float().contiguous()
+
+    def spec_of(self, skeleton: nn.Module) -> ModelSpec:
+        return spec_of(skeleton)
+
+    def part(self, name: str, region: Region) -> Tensor:
+        return region.cut(self.weight(name))
 
     def frozen_digest(self) -> str | None:
         """Of the stored weights that a soft prompt or LoRA needs, and that its checkpoints leave out."""

@@ -33,50 +33,49 @@ class Decoder(Transformer):
         labels: Tensor | None = None,
         cache: KeyValueCache | None = None,
         last_only: bool = False,
+        hidden_only: bool = False,
     ) -> Tensor | dict[str, Tensor]:
         """Logits, or with `labels` a dict with "loss". A language model's labels are already shifted.
 
         With a `cache`, `input_ids` are the new tokens and `attention_mask` covers the cached ones too.
-        `last_only` gives the logits of the last position alone.
+        `last_only` gives the logits of the last position alone. `hidden_only` stops after the last block,
+        as a pipeline stage without the heads does.
         """
         check_input_ids(input_ids)
         if token_type_ids is not None:
             raise ModelError(f"{self.config.family} has no token types. Leave token_type_ids out.")
         if (cache or last_only) and (labels is not None or not self.config.predicts_tokens):
             raise ModelError("cache and last_only are for a language model's logits. Leave them out here.")
-        if not self.config.predicts_tokens:
-            return self._read_last_token(input_ids, attention_mask, labels)
-        if labels is not None:
-            return self._next_token_loss(input_ids, attention_mask, labels)
 
-        context = Context(self.config, input_ids, attention_mask, causal=True, cache=cache)
-        hidden = context.without_prompt(self.encode(input_ids, context))
+        needed = last = None
+        if not self.config.predicts_tokens:
+            last = self._last_tokens(input_ids, attention_mask)
+            needed = torch.arange(input_ids.shape[1], device=input_ids.device) == last[:, None]
+        elif labels is not None:
+            check_shape("labels", labels, *input_ids.shape)
+            needed = labels != ops.IGNORED
+        context = Context(self.config, input_ids, attention_mask, causal=True, needed=needed, cache=cache)
+        hidden = self.encode(input_ids, context)
         if cache:
             cache.length += context.length
+        if hidden_only:
+            return hidden
+
+        if last is not None:
+            hidden = self.norm(context.select_one_a_row(hidden, last))
+            outputs = self.classifier(hidden) if self.config.classifies else self.regressor(hidden)
+            return outputs if labels is None else row_loss(self.config.task, outputs, labels, self.training)
+        if labels is not None and needed is not None:
+            hidden, targets = context.labelled(hidden, labels, needed)
+            return {"loss": self.head(self.norm(hidden), targets)}
+        hidden = context.without_prompt(hidden)
         return self.head(self.norm(hidden[:, -1:] if last_only else hidden))
 
-    def _next_token_loss(
-        self, input_ids: Tensor, attention_mask: Tensor | None, labels: Tensor
-    ) -> dict[str, Tensor]:
-        check_shape("labels", labels, *input_ids.shape)
-        counted = labels != ops.IGNORED
-        context = Context(self.config, input_ids, attention_mask, causal=True, needed=counted)
-        hidden, targets = context.labelled(self.encode(input_ids, context), labels, counted)
-        return {"loss": self.head(self.norm(hidden), targets)}
-
-    def _read_last_token(
-        self, input_ids: Tensor, attention_mask: Tensor | None, labels: Tensor | None
-    ) -> Tensor | dict[str, Tensor]:
-        columns = torch.arange(input_ids.shape[1], device=input_ids.device)
+    def _last_tokens(self, input_ids: Tensor, attention_mask: Tensor | None) -> Tensor:
+        """The column of each row's last token that is not padding."""
         if attention_mask is not None:
             check_shape("attention_mask", attention_mask, *input_ids.shape)
             real = attention_mask != 0
         else:
             real = input_ids != (-1 if self.config.padding_id is None else self.config.padding_id)
-        last = (columns * real).amax(1)
-        context = Context(
-            self.config, input_ids, attention_mask, causal=True, needed=columns == last[:, None]
-        )
-        hidden = self.norm(context.select_one_a_row(self.encode(input_ids, context), last))
-        outputs = self.classifier(hidden) if self.config.classifies else self.regressor(hidden)
-        return outputs if labels is None else row_loss(self.config.task, outputs, labels, self.training)
+        return (torch.arange(input_ids.shape[1], device=input_ids.device) * real).amax(1)

@@ -41,7 +41,7 @@ def private_data_cache(tmp_path_factory):
 def no_process_group_left():
     """A sharding engine on one process makes a group of one, which later modules would take for their job."""
     yield
-    if world := sys.modules.get("accel.engines.world"):
+    if world := sys.modules.get("accel.parallel.world"):
         world.leave()
 
 

@@ -4,8 +4,8 @@ from torch import Tensor
 
 from accel.backends import apex
 from accel.engines.ddp import LossCarrier
-from accel.engines.pieces import Piece
 from accel.engines.single import SingleEngine
+from accel.parallel.pieces import Piece
 
 
 class ApexDdpEngine(SingleEngine):

@@ -18,17 +18,20 @@ from accel.backends.ranks import current_ranks
 from accel.data import batches
 from accel.data.loader import Context, Loader, current_balance, make_loader
 from accel.data.positions import Place, Positions
-from accel.engines import metrics, micro_batches, neighbours, norms, saving, weights, world
-from accel.engines.average import MovingAverage
-from accel.engines.buffers import Buffers
-from accel.engines.edits import GradientEdits, WeightEdits
-from accel.engines.lockstep import Lockstep
-from accel.engines.micro_batches import Count, MicroBatch
-from accel.engines.pieces import Piece
-from accel.engines.scope import ForwardScope, engine_of
-from accel.engines.source import Source
-from accel.engines.updater import StepReport, Updater
+from accel.engines.optimizers.average import MovingAverage
+from accel.engines.optimizers.updater import StepReport, Updater
+from accel.engines.saving import entries as saving
+from accel.engines.saving import weights
+from accel.engines.step import metrics, micro_batches, neighbours
+from accel.engines.step.buffers import Buffers
+from accel.engines.step.edits import GradientEdits, WeightEdits
+from accel.engines.step.micro_batches import Count, MicroBatch
+from accel.engines.step.scope import ForwardScope, engine_of
 from accel.errors import ModelError, SettingsError
+from accel.parallel import norms, world
+from accel.parallel.lockstep import Lockstep
+from accel.parallel.pieces import Piece
+from accel.parallel.state import ModelState
 from accel.plan.plan import Plan
 
 LossFunction = Callable[[Any, Any], Tensor | Mapping[str, Any]]
@@ -47,7 +50,7 @@ class Engine(ABC):
     # Whether each pass communicates, so that all ranks must run equally many.
     _in_step = False
 
-    def __init__(self, source: Source, plan: Plan, hw: Accelerator, scheduler: Any = None) -> None:
+    def __init__(self, source: ModelState, plan: Plan, hw: Accelerator, scheduler: Any = None) -> None:
         self.plan, self.hw, self.model = plan, hw, source.model
         self.rank, self.world_size = current_ranks().rank, plan.world_size
         self.steps = 0

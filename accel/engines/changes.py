@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import nn
 
 from accel.backends.base import Accelerator
-from accel.engines.norms import batch_norms
 from accel.engines.optimizers.rates import steps_by_itself
-from accel.engines.source import Source
-from accel.engines.updater import Updater
+from accel.engines.optimizers.updater import Updater
+from accel.parallel.norms import batch_norms
+from accel.parallel.state import ModelState
 from accel.plan.plan import Plan
 from accel.precision import compute_format
 
@@ -40,7 +40,7 @@ def of_process(before: Process, plan: Plan, sets_tf32: bool) -> list[str]:
     return changes
 
 
-def of_model(source: Source, plan: Plan, hw: Accelerator, engine: str) -> list[str]:
+def of_model(source: ModelState, plan: Plan, hw: Accelerator, engine: str) -> list[str]:
     """Called while the model is as the script made it."""
     settings, model, number_format = plan.settings, source.model, compute_format(plan.settings.precision)
     changes = []
@@ -99,7 +99,7 @@ def of_optimizer(updater: Updater, sharded: bool) -> list[str]:
     return changes
 
 
-def caveats(source: Source, plan: Plan, engine: str) -> list[str]:
+def caveats(source: ModelState, plan: Plan, engine: str) -> list[str]:
     settings, notes = plan.settings, []
     has_norms = bool(batch_norms(source.model))
     if has_norms and (settings.accumulation or (2 if settings.micro_batch else 1)) > 1:

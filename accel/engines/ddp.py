@@ -7,12 +7,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from accel.engines import all_reduce, world
 from accel.engines.base import log
-from accel.engines.pieces import Piece
+from accel.engines.optimizers.updater import StepReport
 from accel.engines.single import SingleEngine
-from accel.engines.updater import StepReport
-from accel.engines.usage import graph_nodes
+from accel.parallel import all_reduce, world
+from accel.parallel.pieces import Piece
+from accel.parallel.usage import graph_nodes
 
 # The wrapper runs between the passes, when buffers must not change. torch 2.13 renamed the option.
 _RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters

@@ -16,16 +16,16 @@ from torch.distributed.fsdp import (
 )
 from torch.utils._pytree import tree_any_only, tree_map_only
 
-from accel.engines import all_reduce
 from accel.engines.base import Engine
-from accel.engines.dtensors import local_region, local_tensor
-from accel.engines.fsdp_holding import UnitWeights, parameter_group
-from accel.engines.older_torch import fully_shard
-from accel.engines.pieces import Piece
-from accel.engines.savers import find_blocks
-from accel.engines.updater import StepReport
-from accel.engines.usage import UsageWatch, on_some_ranks_only
+from accel.engines.optimizers.updater import StepReport
 from accel.errors import ModelError
+from accel.parallel import all_reduce
+from accel.parallel.dtensors import local_region, local_tensor
+from accel.parallel.holding import UnitWeights, parameter_group
+from accel.parallel.pieces import Piece
+from accel.parallel.recompute import find_blocks
+from accel.parallel.torch_internals import fully_shard
+from accel.parallel.usage import UsageWatch, on_some_ranks_only
 from accel.precision import half_dtype
 
 

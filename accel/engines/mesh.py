@@ -11,15 +11,16 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 
 from accel.checkpoint.region import Region, even_share
-from accel.engines import all_reduce, metrics
 from accel.engines.base import LossFunction
-from accel.engines.dtensors import is_sharded, local_gradient, local_region, local_tensor
-from accel.engines.micro_batches import MicroBatch
-from accel.engines.pieces import Piece, flat_part
+from accel.engines.optimizers.updater import StepReport
 from accel.engines.pipeline import Pipeline
 from accel.engines.single import SingleEngine
-from accel.engines.tensor_parallel import TensorParallel
-from accel.engines.updater import StepReport
+from accel.engines.step import metrics
+from accel.engines.step.micro_batches import MicroBatch
+from accel.parallel import all_reduce
+from accel.parallel.dtensors import is_sharded, local_gradient, local_region, local_tensor
+from accel.parallel.pieces import Piece, flat_part
+from accel.parallel.tensor import TensorParallel
 from accel.plan.layout import stage_blocks
 
 

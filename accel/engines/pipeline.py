@@ -17,10 +17,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.pipelining import PipelineStage
 
 from accel.data.batches import rank_share
-from accel.engines import world
-from accel.engines.micro_batches import MicroBatch
-from accel.engines.older_torch import pipeline_schedule
+from accel.engines.step.micro_batches import MicroBatch
 from accel.errors import ModelError
+from accel.parallel import world
+from accel.parallel.torch_internals import pipeline_schedule
 from accel.plan.layout import PIPELINE_ROUND
 
 Forward = Callable[[MicroBatch], Any]

@@ -10,13 +10,14 @@ from torch.optim import Optimizer
 
 from accel.backends import get_accelerator
 from accel.backends.base import Accelerator
-from accel.engines import changes, norms, older_torch, world
+from accel.engines import changes
 from accel.engines.base import Engine
-from accel.engines.forwards import compile_forward
 from accel.engines.optimizers import binding, rates
-from accel.engines.savers import apply_savers, find_blocks
-from accel.engines.source import Source
 from accel.errors import ModelError, SettingsError
+from accel.parallel import norms, torch_internals, world
+from accel.parallel.calls import compile_forward
+from accel.parallel.recompute import apply_savers, find_blocks
+from accel.parallel.state import ModelState
 from accel.plan.plan import Choice, Plan
 from accel.plan.planner import make_plan
 from accel.plan.resolve import resolve
@@ -52,7 +53,7 @@ def prepare(model: Any, *, scheduler: Any = None, **settings: Any) -> Engine:
     machine = world.machine(request.settings.backend)
     # Until the model's size is known, a job of several ranks may yet turn out to shard it.
     may_shard = world.size() > 1 and request.settings.engine not in ("single", "ddp", "apex-ddp")
-    source = Source(model, request.settings.seed, hw, sharded=may_shard)
+    source = ModelState(model, request.settings.seed, hw, sharded=may_shard)
     plan = make_plan(request, machine, source.shape)
     if "tf32" in plan.choices and not request.asked("tf32"):
         left = Choice(None, "left as the script set it; pass tf32=False for exact fp32, or True for speed")
@@ -68,13 +69,13 @@ def build_engine(model: Any, plan: Plan) -> Engine:
     hw = get_accelerator(plan.settings.backend)
     before = changes.Process(torch.get_num_threads(), dist.is_initialized())
     world.join(hw)
-    engine = _start(Source(model, plan.settings.seed, hw), plan, hw, None, before, sets_tf32=True)
+    engine = _start(ModelState(model, plan.settings.seed, hw), plan, hw, None, before, sets_tf32=True)
     engine._updater.always_measure_norm = True
     return engine
 
 
 def _start(
-    source: Source, plan: Plan, hw: Accelerator, scheduler: Any, before: changes.Process, sets_tf32: bool
+    source: ModelState, plan: Plan, hw: Accelerator, scheduler: Any, before: changes.Process, sets_tf32: bool
 ) -> Engine:
     settings, model = plan.settings, source.model
     name = "mesh" if plan.data_parallel < plan.world_size else settings.engine
@@ -88,7 +89,7 @@ def _start(
         hw.set_tf32(settings.tf32)
     half = half_dtype(settings.precision)
     # ZeRO has one dtype for all weights.
-    mixes_dtypes = older_torch.FSDP_MIXES_DTYPES if name == "fsdp" else bool(half) or not partitioned
+    mixes_dtypes = torch_internals.FSDP_MIXES_DTYPES if name == "fsdp" else bool(half) or not partitioned
     if mixes_dtypes and source.is_users:
         source.keep_frozen_halves(half)
     made = [*changes.of_process(before, plan, sets_tf32), *changes.of_model(source, plan, hw, name)]
@@ -119,7 +120,7 @@ def _weights(names: set[str]) -> list[str]:
     return [name for name in sorted(names) if name.rpartition(".")[2] == "weight"]
 
 
-def _check_model(source: Source, plan: Plan, engine: str) -> None:
+def _check_model(source: ModelState, plan: Plan, engine: str) -> None:
     if not source.shapes:
         raise ModelError("The model has no parameter, so there is nothing to train.")
     if not source.trainable and engine not in ("single", "ddp", "fsdp"):
@@ -131,7 +132,9 @@ def _check_model(source: Source, plan: Plan, engine: str) -> None:
         raise ModelError("This model was partitioned by zero.Init. Pass zero=3, or pass its builder instead.")
 
 
-def _check_optimizer(source: Source, plan: Plan, hw: Accelerator, scheduler: Any, sharded: bool) -> list[str]:
+def _check_optimizer(
+    source: ModelState, plan: Plan, hw: Accelerator, scheduler: Any, sharded: bool
+) -> list[str]:
     """Refuse what cannot work while the script's objects are still untouched. Returns notes for the plan."""
     optimizers, notes = binding.scripts_own(plan.settings.optimizer), []
     for one in rates.schedulers_in(scheduler):

@@ -4,8 +4,8 @@ from torch import Tensor, nn
 
 from accel.checkpoint.region import Region
 from accel.engines.base import Engine
-from accel.engines.pieces import Piece
-from accel.engines.updater import StepReport
+from accel.engines.optimizers.updater import StepReport
+from accel.parallel.pieces import Piece
 
 
 class SingleEngine(Engine):

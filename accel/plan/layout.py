@@ -1,5 +1,7 @@
 """The mesh of ranks, data × pipeline × tensor, and which rank holds what."""
 
+from typing import NamedTuple
+
 from accel.errors import SettingsError
 from accel.plan.shape import Architecture
 
@@ -9,6 +11,36 @@ _DRAWN_ROWS = 8
 # Micro-batches per stage in one round of the pipeline's schedule. torch keeps a receive buffer for each
 # micro-batch of a round, so a longer round costs memory, and a shorter one leaves stages idle.
 PIPELINE_ROUND = 8
+
+
+class MeshShape(NamedTuple):
+    """The size of each axis. Ranks are numbered along the last axis first, so tensor ranks are neighbours."""
+
+    pipeline: int = 1
+    replicas: int = 1
+    shards: int = 1
+    tensor: int = 1
+
+    @property
+    def data_parallel(self) -> int:
+        """How many ranks share a batch's samples."""
+        return self.replicas * self.shards
+
+    @property
+    def model_parallel(self) -> int:
+        """How many ranks work on the same samples."""
+        return self.pipeline * self.tensor
+
+    @property
+    def data_leaders(self) -> range:
+        """One rank for each share of a batch, in the order of the shares."""
+        return range(0, self.data_parallel * self.tensor, self.tensor)
+
+    def data_rank(self, rank: int) -> int:
+        return rank // self.tensor % self.data_parallel
+
+    def stage(self, rank: int) -> int:
+        return rank // (self.tensor * self.data_parallel)
 
 
 def pipeline_rounds(micro_batches: int, stages: int) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from accel.plan.fit.estimate import Memory
-from accel.plan.layout import draw
+from accel.plan.layout import MeshShape, draw
 from accel.plan.machine import Machine
 from accel.plan.schedule import Schedule
 from accel.plan.settings import Settings
@@ -45,6 +45,12 @@ class Plan:
     @property
     def data_parallel(self) -> int:
         return self.world_size // (self.settings.pipeline * self.settings.tensor_parallel)
+
+    @property
+    def mesh(self) -> MeshShape:
+        settings = self.settings
+        shards = (settings.shards or self.data_parallel) if settings.engine == "fsdp" else 1
+        return MeshShape(settings.pipeline, self.data_parallel // shards, shards, settings.tensor_parallel)
 
     def __getattr__(self, name: str) -> Any:
         # Copying and unpickling look names up before the fields exist.

@@ -63,6 +63,9 @@ class Settings:
         choices=("uint8", "uint16", "int32", "uint32", "int64"),
     )
     chat_template: str | None = _setting(None, "data", "a Jinja file, or a model whose chat template to use")
+    separate_documents: bool = _setting(
+        False, "data", "keep attention and positions inside each document of a packed row"
+    )
 
     batch: int | None = _setting(None, "training", "rows in a step, over all ranks", least=1)
     micro_batch: int | None = _setting(None, "training", "rows in one forward pass on one rank", least=1)
@@ -122,6 +125,12 @@ class Settings:
     loss_scale_hysteresis: int = _setting(1, "hardware", "overflows before the scale halves", least=1)
     tf32: bool = _setting(False, "hardware", "let fp32 matrix products round their inputs to TF32")
     compile: bool = _setting(False, "hardware", "compile the model with torch.compile")
+    fuse: bool | None = _setting(
+        None,
+        "hardware",
+        "give a Transformers model accel's attention, loss and kernels (default on in accel train)",
+    )
+    kernels: bool = _setting(True, "hardware", "use the backend's own kernels for layers and the loss")
     checkpoint_activations: bool = _setting(False, "hardware", "recompute each block in the backward pass")
     offload_activations: bool = _setting(False, "hardware", "keep saved activations in host memory")
     tile_linear: int = _setting(
@@ -145,6 +154,9 @@ class Settings:
     )
     pipeline: int = _setting(1, "parallel", "pipeline stages", least=0)
     tensor_parallel: int = _setting(1, "parallel", "ranks that split each layer", least=0)
+    shards: int | None = _setting(
+        None, "parallel", "ranks that fsdp shards one copy over; further ranks hold replicas", least=1
+    )
     bucket_mb: float = _setting(25.0, "parallel", "MiB of gradients in one all-reduce", above=0, below=2**40)
     message_size: int | None = _setting(
         None, "parallel", "the same in elements, as apex counts it", least=1, below=2**58

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import accel
-from accel.engines import world
+from accel.parallel import world
 from benchmarks.differential.scripts import ENGINES, Script, draw, run_accel, run_plain
 
 TOLERANCE = 1e-4

@@ -14,8 +14,8 @@ from typing import Any
 
 from accel.backends.ranks import current_ranks
 from accel.checkpoint import Checkpoint
-from accel.engines.background_save import BackgroundSaver
 from accel.engines.base import Engine
+from accel.engines.saving.background import BackgroundSaver
 from accel.errors import CheckpointError, DamagedCheckpointError
 from accel.launchers.data.dataset import differences
 from accel.launchers.flags import flag_of

@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-from accel.engines import world
 from accel.engines.base import Engine
 from accel.errors import AccelError
 from accel.launchers.tasks import Task
@@ -13,6 +12,7 @@ from accel.launchers.training.metrics import EVALUATION_STOPPED, Row
 from accel.launchers.training.monitor import Monitor
 from accel.launchers.training.steps import take_step
 from accel.launchers.training.stopping import StopRequest
+from accel.parallel import world
 from accel.plan.settings import Settings
 
 # Micro-batches that a rank evaluates between two looks for a signal.

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from accel.engines.source import shape_of
 from accel.errors import AccelError, SettingsError
 from accel.launchers.data.dataset import Dataset, load_data
 from accel.launchers.data.tokenizer_files import load_chat_template, load_tokenizer
@@ -15,6 +14,7 @@ from accel.launchers.training.folder import RunFolder
 from accel.models.builder import ModelBuilder, model_builder
 from accel.models.huggingface.files import GENERATION, Files
 from accel.models.presets import PUBLISHED, preset_name
+from accel.parallel.state import shape_of
 from accel.plan.machine import Machine
 from accel.plan.plan import Plan
 from accel.plan.planner import make_plan

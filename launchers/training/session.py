@@ -14,7 +14,6 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from accel.backends import get_accelerator
 from accel.backends.reporting import format_bytes
-from accel.engines import world
 from accel.engines.base import Engine
 from accel.engines.prepare import build_engine
 from accel.errors import SettingsError
@@ -38,6 +37,7 @@ from accel.launchers.training.stored import curve_settings, settings_to_store
 from accel.launchers.training.together import on_first_rank
 from accel.models.config import ModelConfig
 from accel.models.huggingface.files import GENERATION
+from accel.parallel import world
 from accel.plan.memory import check_fits, out_of_memory_advice
 from accel.plan.resolve import Request
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from accel.data.batches import count_rows, take_rows, to_device
 from accel.engines.base import Engine
-from accel.engines.metrics import loss_of
+from accel.engines.step.metrics import loss_of
 from accel.launchers.tasks import Task
 from accel.launchers.tasks.base import Batch
 from accel.launchers.training.monitor import Monitor

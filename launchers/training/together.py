@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from accel.backends.ranks import current_ranks
-from accel.engines import world
+from accel.parallel import world
 
 Result = TypeVar("Result")
 

@@ -36,7 +36,7 @@ import os, sys
 sys.path.insert(0, sys.argv[1])
 os.environ.pop("GLOO_SOCKET_IFNAME", None)
 import accel
-from accel.engines import world
+from accel.parallel import world
 world.join(accel.get_accelerator("cpu"))
 print(world.gather_objects(os.environ["GLOO_SOCKET_IFNAME"]))
 """

@@ -13,8 +13,8 @@ from torch.optim.swa_utils import AveragedModel
 
 import accel
 from accel.checkpoint import values
-from accel.engines.older_torch import FSDP_MIXES_DTYPES
 from accel.errors import CheckpointError
+from accel.parallel.torch_internals import FSDP_MIXES_DTYPES
 
 ROWS = torch.arange(24.0).view(8, 3).sin()
 FP32 = {"precision": "fp32", "backend": "cpu"}

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from accel.checkpoint import Checkpoint, writer
-from accel.engines import background_save
+from accel.engines.saving import background
 from accel.launchers import sources
 from accel.launchers.cli import main
 from accel.launchers.tasks import Task
@@ -224,7 +224,7 @@ def test_what_would_end_in_a_traceback_is_refused(train, monkeypatch):
 def slow_disk(monkeypatch):
     """Every save goes to the background, where no file is written until the event is set."""
     ready, write_file = threading.Event(), writer._write_file
-    monkeypatch.setattr(background_save, "SMALL_BYTES", 0)
+    monkeypatch.setattr(background, "SMALL_BYTES", 0)
     monkeypatch.setattr(writer, "_write_file", lambda *args: ready.wait(60) and write_file(*args))
     return ready
 
@@ -249,7 +249,7 @@ def test_an_old_checkpoint_stays_until_the_new_ones_name_is_on_the_disk(train, m
             synced.wait(60)
         sync_folder(path)
 
-    monkeypatch.setattr(background_save, "SMALL_BYTES", 0)
+    monkeypatch.setattr(background, "SMALL_BYTES", 0)
     monkeypatch.setattr(writer, "_sync_folder", slow_sync)
     at_step(monkeypatch, [9], lambda: not renamed.wait(60))
     at_step(monkeypatch, [11], lambda: during.append(kept("run")) or synced.set())
@@ -267,7 +267,7 @@ def test_a_failed_run_finishes_its_save(train, slow_disk, monkeypatch):
 def on_two_ranks(words):
     patch, save_file = pytest.MonkeyPatch(), writer.save_file
     patch.setattr("accel.launchers.training.session.plot_losses", lambda *args: None)
-    patch.setattr(background_save, "SMALL_BYTES", 0)
+    patch.setattr(background, "SMALL_BYTES", 0)
     patch.setattr(steps, "_WHOLE_PARTS", 1)
 
     def filling(tensors, file):

@@ -124,7 +124,7 @@ def test_visible_devices_are_left_for_local_ranks_to_index(command, monkeypatch)
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "4,6")
     body = """
     from accel import get_accelerator
-    from accel.engines import world
+    from accel.parallel import world
     hw = get_accelerator()
     hw.capabilities = type(hw.capabilities)(**{**vars(hw.capabilities), "shared_device": False})
     hw.device_count, chosen = lambda: 2, []

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import accel
-from accel.engines import world
+from accel.parallel import world
 from tests.engines.launching import on_each_rank
 from tests.engines.reference import (
     ENGINES,

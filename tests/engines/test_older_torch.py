@@ -6,8 +6,8 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import accel
-from accel.engines import older_torch, world
 from accel.errors import ModelError
+from accel.parallel import torch_internals, world
 
 
 @pytest.mark.parametrize(("early_stop", "calls"), [(True, 1), (False, 2)])
@@ -20,13 +20,13 @@ def test_a_recomputation_can_be_made_to_run_to_its_end(early_stop, calls):
         return y + 1
 
     x = torch.ones(2, requires_grad=True)
-    older_torch.checkpoint(block, x, use_reentrant=False, early_stop=early_stop).sum().backward()
+    torch_internals.checkpoint(block, x, use_reentrant=False, early_stop=early_stop).sum().backward()
     assert len(ends) == calls and torch.equal(x.grad, x.detach().cos())
 
 
 def test_on_torch_2_7_fsdp_refuses_several_dtypes_by_name(monkeypatch):
-    monkeypatch.setattr(older_torch, "_RELEASE", (2, 7))
+    monkeypatch.setattr(torch_internals, "_RELEASE", (2, 7))
     world.join(accel.get_accelerator("cpu"), even_alone=True)
     model = nn.Sequential(nn.Linear(2, 2).bfloat16().requires_grad_(False), nn.Linear(2, 2))
     with pytest.raises(ModelError, match=r"torch.bfloat16, torch.float32\) needs torch 2.8 .* --engine ddp"):
-        older_torch.fully_shard(model, init_device_mesh("cpu", (1,)))
+        torch_internals.fully_shard(model, init_device_mesh("cpu", (1,)))

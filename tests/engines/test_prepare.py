@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import accel
-from accel.engines import spill
+from accel.parallel import scratch_files
 from tests.engines.reference import RECIPE, Net, batch_at, count_tokens, plain_loop, seeded, token_loss, train
 
 
@@ -156,7 +156,7 @@ def test_a_spilled_build_gives_the_same_weights_from_files():
         return model
 
     expected = seeded(build)
-    spilled = seeded(lambda: spill.build_spilled(build))
+    spilled = seeded(lambda: scratch_files.build_spilled(build))
     torch.testing.assert_close(spilled.state_dict(), expected.state_dict(), atol=0, rtol=0)
     assert "accel-weight" in spilled[0].weight.untyped_storage().filename
 

@@ -5,8 +5,8 @@ import torch
 import transformers
 from torch import nn
 
-from accel.engines.savers import apply_savers, find_blocks
 from accel.models import build_model
+from accel.parallel.recompute import apply_savers, find_blocks
 from accel.plan.settings import Settings
 from tests.models.tiny import FAMILIES, VOCAB, assert_same, batch_for, gradients, moved, sizes, tiny
 

@@ -18,11 +18,11 @@ from accel.engines.deepspeed.ordering import GradientGate
 from accel.engines.deepspeed.outside import OutsideUse
 from accel.engines.deepspeed.partitions import OptimizerPartitions, ParameterPartitions, Partitions
 from accel.engines.deepspeed.unfrozen import Unfrozen
-from accel.engines.pieces import Piece, flat_part
+from accel.engines.optimizers.updater import StepReport
 from accel.engines.single import SingleEngine
-from accel.engines.updater import StepReport
-from accel.engines.usage import UsageWatch, on_some_ranks_only
 from accel.errors import SettingsError
+from accel.parallel.pieces import Piece, flat_part
+from accel.parallel.usage import UsageWatch, on_some_ranks_only
 from accel.precision import half_dtype
 
 

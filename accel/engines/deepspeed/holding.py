@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from accel.engines.lockstep import Lockstep
-from accel.engines.source import Source
+from accel.parallel.lockstep import Lockstep
+from accel.parallel.state import ModelState
 
 # DeepSpeed releases a parameter once its set of users is empty, and this is ours.
 _HOLDER = "accel"
@@ -43,7 +43,7 @@ class ModuleWeights:
         self._prefetching.coordinator.release_sub_module(self._module, forward=True)
 
 
-def keep_in_lockstep(library: Any, zero: Any, source: Source, lockstep: Lockstep) -> None:
+def keep_in_lockstep(library: Any, zero: Any, source: ModelState, lockstep: Lockstep) -> None:
     """Every module is a point, because one without weights also sets off prefetching."""
     prefetching = Prefetching(zero, source.model)
     names = {id(source[name]): name for name in source.shapes}

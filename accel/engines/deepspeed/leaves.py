@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel.engines.savers import find_blocks
+from accel.parallel.recompute import find_blocks
 
 
 def gather_blocks_whole(library: Any, model: nn.Module) -> None:

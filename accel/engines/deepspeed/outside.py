@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel.engines.forwards import in_backward
-from accel.engines.source import Source
-from accel.engines.usage import graph_nodes
 from accel.errors import ModelError
+from accel.parallel.calls import in_backward
+from accel.parallel.state import ModelState
+from accel.parallel.usage import graph_nodes
 
 
 class OutsideUse:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ModelState) -> None:
         self._names = {id(source[name]): name for name in source.shapes}
         # Autograd numbers its nodes in order. These are the numbers made during each outermost call.
         self._spans: list[list[float]] = []

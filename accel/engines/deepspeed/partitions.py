@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from accel.checkpoint.region import Region, even_share
-from accel.engines.pieces import flat_part
+from accel.parallel.pieces import flat_part
 
 
 class Partitions(ABC):

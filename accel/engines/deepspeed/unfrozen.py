@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from accel.engines import all_reduce
-from accel.engines.pieces import Piece
+from accel.parallel import all_reduce
+from accel.parallel.pieces import Piece
 
 
 class Unfrozen:

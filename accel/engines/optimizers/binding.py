@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from accel.engines.optimizers.elementwise import needs_whole_tensors
-from accel.engines.pieces import Piece
 from accel.errors import SettingsError
+from accel.parallel.pieces import Piece
 
 NameOf = Callable[[Tensor], str | None]
 

@@ -20,10 +20,10 @@ from accel.checkpoint import Checkpoint, values
 from accel.checkpoint.reader import state_key
 from accel.checkpoint.writer import PartWriter
 from accel.engines.optimizers.binding import groups_of, step_device
-from accel.engines.pieces import Piece
-from accel.engines.updater import Updater, options_of
+from accel.engines.optimizers.updater import Updater, options_of
 from accel.errors import CheckpointError
 from accel.optim.kernels import counts_steps_by_group
+from accel.parallel.pieces import Piece
 
 Slots = dict[str, dict[str, Any]]
 

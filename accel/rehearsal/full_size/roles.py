@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from accel.engines.forwards import in_backward
-from accel.engines.usage import graph_nodes
+from accel.parallel.calls import in_backward
+from accel.parallel.usage import graph_nodes
 from accel.rehearsal.full_size.ledger import Ledger
 from accel.simulators.shapes_only.wrapping import untraced
 

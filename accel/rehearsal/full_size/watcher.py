@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 
 import accel
 from accel.backends.base import Accelerator
-from accel.engines.forwards import in_backward
+from accel.parallel.calls import in_backward
 from accel.rehearsal.full_size import planned
 from accel.rehearsal.full_size.alone import stand_alone
 from accel.rehearsal.full_size.ledger import Ledger

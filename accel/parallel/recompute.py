@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from accel.backends.base import Accelerator
-from accel.engines.forwards import Forward, wrap_forward
-from accel.engines.older_torch import checkpoint
-from accel.engines.tiles import is_plain_linear, is_position_wise, linear_in_tiles
+from accel.parallel.calls import Forward, wrap_call
+from accel.parallel.tiles import is_plain_linear, is_position_wise, linear_in_tiles
+from accel.parallel.torch_internals import checkpoint
 from accel.plan.settings import Settings
 
 # The first Transformers whose own checkpointing can be told not to be reentrant.
@@ -44,7 +44,7 @@ def apply_savers(model: nn.Module, settings: Settings, hw: Accelerator) -> list[
             "checkpointing turned on, or else use_cache turned off."
         )
     if settings.offload_activations and not hw.capabilities.host_memory:
-        wrap_forward(model, _offloaded, hw.capabilities.pinned_memory)
+        wrap_call(model, _offloaded, hw.capabilities.pinned_memory)
         changes.append("Saved activations wait in host memory.")
     return changes
 
@@ -79,12 +79,12 @@ def _checkpoint(model: nn.Module, options: dict[str, Any]) -> None:
     for block in find_blocks(model):
         # A single layer keeps only its input anyway.
         if covered.isdisjoint(block.modules()) and next(block.children(), None) is not None:
-            wrap_forward(block, _recomputed, options)
+            wrap_call(block, _recomputed, options)
             covered.update(block.modules())
     for module in model.modules():
         is_chain = type(module).forward is nn.Sequential.forward
         if is_chain and covered.isdisjoint(module.modules()) and len(_segments(module)) > 1:
-            wrap_forward(module, _in_segments, options)
+            wrap_call(module, _in_segments, options)
             covered.update(module.modules())
     if not covered:
         warnings.warn(
@@ -92,7 +92,7 @@ def _checkpoint(model: nn.Module, options: dict[str, Any]) -> None:
             "which saves little. Put its layers in an nn.ModuleList or nn.Sequential.",
             stacklevel=4,
         )
-        wrap_forward(model, _recomputed, options)
+        wrap_call(model, _recomputed, options)
 
 
 def _checkpoint_transformers(model: Any, options: dict[str, Any]) -> bool:
@@ -203,10 +203,10 @@ def _tile(model: nn.Module, tiles: int, options: dict[str, Any]) -> None:
     covered: set[nn.Module] = set()
     for module in model.modules():
         if module not in covered and is_position_wise(module):
-            wrap_forward(module, _in_token_tiles, tiles, options)
+            wrap_call(module, _in_token_tiles, tiles, options)
             covered.update(module.modules())
         elif module not in covered and is_plain_linear(module):
-            wrap_forward(module, _in_output_tiles, tiles)
+            wrap_call(module, _in_output_tiles, tiles)
             covered.add(module)
     if not covered:
         warnings.warn(f"tile_linear has no effect: {type(model).__name__} has no linear layer.", stacklevel=4)

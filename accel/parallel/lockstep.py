@@ -14,9 +14,9 @@ from typing import Protocol
 import torch
 import torch.distributed as dist
 
-from accel.engines import world
-from accel.engines.forwards import in_backward
 from accel.errors import ModelError
+from accel.parallel import world
+from accel.parallel.calls import in_backward
 
 log = logging.getLogger("accel")
 _END = -1

@@ -7,10 +7,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from accel.data.loader import Loader
-from accel.engines.average import MovingAverage
 from accel.engines.base import Engine
+from accel.engines.optimizers.average import MovingAverage
 from accel.engines.optimizers.binding import updater_of
-from accel.engines.saving import (
+from accel.engines.saving.entries import (
     AverageEntry,
     EngineEntry,
     Entry,
@@ -19,7 +19,7 @@ from accel.engines.saving import (
     read_checkpoint,
     write_checkpoint,
 )
-from accel.engines.scope import engine_of
+from accel.engines.step.scope import engine_of
 from accel.errors import CheckpointError
 
 

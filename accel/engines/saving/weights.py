@@ -12,16 +12,16 @@ from accel.checkpoint import Checkpoint, values
 from accel.checkpoint.names import match_names
 from accel.checkpoint.region import Region, assemble
 from accel.checkpoint.writer import PartWriter
-from accel.engines import world
-from accel.engines.pieces import Piece
-from accel.engines.source import Source
 from accel.errors import CheckpointError
+from accel.parallel import world
+from accel.parallel.pieces import Piece
+from accel.parallel.state import ModelState
 
 # Of a weight that is left out, this many values are kept, to tell it from another model's.
 _SAMPLES = 4
 
 
-def whole_weights(source: Source, pieces: list[Piece], sharded: bool) -> dict[str, Any]:
+def whole_weights(source: ModelState, pieces: list[Piece], sharded: bool) -> dict[str, Any]:
     local = {piece.name: piece for piece in pieces if piece.primary or not sharded}
     weights: dict[str, Any] = {}
     for name, shape in source.shapes.items():
@@ -34,7 +34,7 @@ def whole_weights(source: Source, pieces: list[Piece], sharded: bool) -> dict[st
     return weights | {name: module.get_extra_state() for name, module in _with_extra_state(source).items()}
 
 
-def write(source: Source, pieces: list[Piece], frozen: bool, parts: PartWriter) -> dict[str, Any]:
+def write(source: ModelState, pieces: list[Piece], frozen: bool, parts: PartWriter) -> dict[str, Any]:
     """Write this rank's pieces. Returns what `describe` needs of each rank."""
     samples = {}
     for piece in [*pieces, *_buffers(source)]:
@@ -50,7 +50,7 @@ def write(source: Source, pieces: list[Piece], frozen: bool, parts: PartWriter) 
     return {"samples": samples, "extra_state": extra_state}
 
 
-def describe(source: Source, frozen: bool, by_rank: list[dict[str, Any]]) -> dict[str, Any]:
+def describe(source: ModelState, frozen: bool, by_rank: list[dict[str, Any]]) -> dict[str, Any]:
     kept = dict.fromkeys(source.shapes if frozen else source.trainable)
     samples: dict[str, dict[str, float]] = {}
     for written in by_rank:
@@ -65,7 +65,7 @@ def describe(source: Source, frozen: bool, by_rank: list[dict[str, Any]]) -> dic
     }
 
 
-def saved_names(checkpoint: Checkpoint, source: Source) -> dict[str, str]:
+def saved_names(checkpoint: Checkpoint, source: ModelState) -> dict[str, str]:
     """Each of the model's names to the checkpoint's, which differ if either was made inside a wrapper."""
     omitted = checkpoint.contents["omitted"]
     saved, own = [*checkpoint.names, *omitted], [*source.buffers]
@@ -76,7 +76,7 @@ def saved_names(checkpoint: Checkpoint, source: Source) -> dict[str, str]:
     return {alias: alias for aliases in source.aliases.values() for alias in aliases} | names
 
 
-def check(checkpoint: Checkpoint, source: Source, pieces: list[Piece]) -> None:
+def check(checkpoint: Checkpoint, source: ModelState, pieces: list[Piece]) -> None:
     names = saved_names(checkpoint, source)
     shapes = {alias: source.shapes[name] for name, aliases in source.aliases.items() for alias in aliases}
     shapes |= {piece.name: piece.whole_shape for piece in _buffers(source)}
@@ -111,14 +111,14 @@ def check(checkpoint: Checkpoint, source: Source, pieces: list[Piece]) -> None:
 
 
 @torch.no_grad()
-def restore_pieces(checkpoint: Checkpoint, source: Source, pieces: list[Piece]) -> None:
+def restore_pieces(checkpoint: Checkpoint, source: ModelState, pieces: list[Piece]) -> None:
     names, keys = saved_names(checkpoint, source), checkpoint.contents["weights"]
     for piece in pieces:
         if key := keys.get(names[piece.name]):
             piece.master.copy_(checkpoint.read(key, piece.region).view(piece.master.shape))
 
 
-def restore(checkpoint: Checkpoint, source: Source, pieces: list[Piece]) -> None:
+def restore(checkpoint: Checkpoint, source: ModelState, pieces: list[Piece]) -> None:
     restore_pieces(checkpoint, source, [*pieces, *_buffers(source)])
     saved, modules = checkpoint.contents.get("extra_state", {}), _with_extra_state(source)
     for theirs, ours in match_names(saved, modules).items():
@@ -135,14 +135,14 @@ def _samples(piece: Piece) -> dict[str, float]:
     return {at: value for at, value in found.items() if abs(value) < 6e4}
 
 
-def _buffers(source: Source) -> Iterator[Piece]:
+def _buffers(source: ModelState) -> Iterator[Piece]:
     for name in source.buffers:
         buffer = source.model.get_buffer(name)
         shape = tuple(buffer.shape)
         yield Piece(name, shape, Region(0, math.prod(shape)), buffer, False, current_ranks().rank == 0)
 
 
-def _with_extra_state(source: Source) -> dict[str, nn.Module]:
+def _with_extra_state(source: ModelState) -> dict[str, nn.Module]:
     return {
         f"{name}._extra_state".lstrip("."): module
         for name, module in source.model.named_modules()
@@ -150,5 +150,5 @@ def _with_extra_state(source: Source) -> dict[str, nn.Module]:
     }
 
 
-def _stored_dtype(source: Source, name: str, tensor: Tensor) -> torch.dtype:
+def _stored_dtype(source: ModelState, name: str, tensor: Tensor) -> torch.dtype:
     return torch.float32 if tensor.is_floating_point() and name not in source.kept_halves else tensor.dtype

@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from accel.backends.base import Accelerator
-from accel.engines import world
 from accel.engines.optimizers import binding
 from accel.engines.optimizers.rates import Rates
-from accel.engines.pieces import Piece
-from accel.engines.source import Source
 from accel.errors import SettingsError
 from accel.optim.kernels import build_optimizer, counts_steps_by_group
 from accel.optim.moments import MomentOptimizer
 from accel.optim.norms import squared_norms
+from accel.parallel import world
+from accel.parallel.pieces import Piece
+from accel.parallel.state import ModelState
 from accel.plan.plan import Plan
 from accel.precision import LossScaler, compute_format
 
@@ -41,7 +41,13 @@ def options_of(group: dict[str, Any]) -> dict[str, Any]:
 
 class Updater:
     def __init__(
-        self, pieces: list[Piece], source: Source, sharded: bool, plan: Plan, hw: Accelerator, scheduler: Any
+        self,
+        pieces: list[Piece],
+        source: ModelState,
+        sharded: bool,
+        plan: Plan,
+        hw: Accelerator,
+        scheduler: Any,
     ) -> None:
         """`sharded` says that no rank has all the masters."""
         self.settings = settings = plan.settings

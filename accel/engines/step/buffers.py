@@ -6,15 +6,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from accel.engines import world
-from accel.engines.norms import batch_norms
-from accel.engines.source import Source
+from accel.parallel import world
+from accel.parallel.norms import batch_norms
+from accel.parallel.state import ModelState
 
 log = logging.getLogger("accel")
 
 
 class Buffers:
-    def __init__(self, source: Source, replicated: bool, may_skip_steps: bool) -> None:
+    def __init__(self, source: ModelState, replicated: bool, may_skip_steps: bool) -> None:
         """`replicated` says that several ranks each run this whole model on their own rows."""
         self._model = source.model
         statistics = [

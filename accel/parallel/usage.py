@@ -11,12 +11,12 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from accel.engines import all_reduce, world
-from accel.engines.source import Source
+from accel.parallel import all_reduce, world
+from accel.parallel.state import ModelState
 
 
 class UsageWatch:
-    def __init__(self, source: Source, enabled: bool) -> None:
+    def __init__(self, source: ModelState, enabled: bool) -> None:
         self._source, self._enabled = source, enabled
         self._watched: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
         self._used: set[str] = set()

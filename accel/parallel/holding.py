@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from accel.engines import all_reduce
-from accel.engines.source import Source
+from accel.parallel import all_reduce
+from accel.parallel.state import ModelState
 
 
 def parameter_group(unit: Any) -> Any:
@@ -19,7 +19,7 @@ def parameter_group(unit: Any) -> Any:
 class UnitWeights:
     """While a unit is held, its gradients are taken from FSDP, and reduced after the backward pass."""
 
-    def __init__(self, unit: Any, names: list[str], source: Source, all_units: Sequence[Any]) -> None:
+    def __init__(self, unit: Any, names: list[str], source: ModelState, all_units: Sequence[Any]) -> None:
         self.names, self._unit, self._source, self._all_units = names, unit, source, all_units
         self._hooks: dict[str, Any] = {}
         self._gradients: dict[str, Tensor] = {}

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from accel.engines import world
+from accel.parallel import world
 
 
 def used_on_any_rank(used_here: Sequence[bool]) -> list[bool]:

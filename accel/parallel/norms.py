@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.overrides import TorchFunctionMode
 
-from accel.engines import world
-from accel.engines.forwards import Forward, wrap_forward
-from accel.engines.lockstep import Lockstep
+from accel.parallel import world
+from accel.parallel.calls import Forward, wrap_call
+from accel.parallel.lockstep import Lockstep
 
 # Not per thread, because a device's backward pass recomputes in a thread of its own.
 _rows_count = True
@@ -26,7 +26,7 @@ def cast_norm_inputs(modules: Iterable[nn.Module]) -> None:
         if isinstance(module, (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)) and module.weight is not None:
             module.register_forward_pre_hook(_match_weight)
         elif isinstance(module, _NormBase) and module.affine:
-            wrap_forward(module, _with_fp32_weights)
+            wrap_call(module, _with_fp32_weights)
 
 
 def _with_fp32_weights(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Tensor:
@@ -61,7 +61,7 @@ def synchronise(model: nn.Module, lockstep: Lockstep) -> None:
             vars(norm)["forward"] = partial(_BatchNorm.forward, norm)
         arrive = lockstep.add(f"the batch norm {name}", partial(uses_batch_statistics, norm))
         vars(norm)["_accel_statistics"] = _SharedStatistics(arrive)
-        wrap_forward(norm, _synchronised)
+        wrap_call(norm, _synchronised)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from torch import nn
 Forward = Callable[..., Any]
 
 
-def wrap_forward(module: nn.Module, wrapper: Forward, *arguments: Any) -> None:
+def wrap_call(module: nn.Module, wrapper: Forward, *arguments: Any) -> None:
     """Make `module(...)` run `wrapper(module, former forward, *arguments, ...)`, unless it already does."""
     applied = getattr(module.forward, "_accel_wrappers", ())
     if wrapper not in applied:
@@ -26,7 +26,7 @@ def wrap_forward(module: nn.Module, wrapper: Forward, *arguments: Any) -> None:
 
 
 def compile_forward(module: nn.Module) -> None:
-    wrap_forward(module, _compiled, _Compilation())
+    wrap_call(module, _compiled, _Compilation())
 
 
 def in_backward() -> bool:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from accel.engines import weights
-from accel.engines.pieces import Piece
+from accel.engines.saving import weights
 from accel.errors import SettingsError
+from accel.parallel.pieces import Piece
 
 if TYPE_CHECKING:
     from accel.engines.base import Engine

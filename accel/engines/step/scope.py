@@ -13,8 +13,8 @@ from accel.backends import get_accelerator
 from accel.backends.base import Accelerator
 from accel.data.loader import current_balance
 from accel.data.randomness import derive_seed, get_host_state, seed_host, set_host_state
-from accel.engines.forwards import Forward, in_backward, wrap_forward
 from accel.errors import AccelError, DataError
+from accel.parallel.calls import Forward, in_backward, wrap_call
 from accel.plan.settings import Settings
 from accel.precision import compute_format
 
@@ -40,7 +40,7 @@ class ForwardScope:
         self.is_open = False
         self.start_step(0)
         vars(engine.model)["_accel_scope"] = self
-        wrap_forward(engine.model, _scoped)
+        wrap_call(engine.model, _scoped)
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy of the model belongs to no engine.

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from accel.backends.ranks import current_ranks
-from accel.engines.pieces import Piece
 from accel.errors import ModelError
+from accel.parallel.pieces import Piece
 
 log = logging.getLogger("accel")
 _NO_NORMS = torch.empty(0, device="cpu")

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from accel.backends import deepspeed
 from accel.backends.base import Accelerator
-from accel.engines import spill, world
 from accel.errors import ModelError
+from accel.parallel import scratch_files, world
 from accel.plan.shape import ModelShape
 from accel.precision import half_dtype
 
 
-class Source:
+class ModelState:
     """Takes a module, a function that builds one, or one of accel's builders, which has a `skeleton`."""
 
     def __init__(
@@ -143,7 +143,7 @@ class Source:
                 values = tensor.data.contiguous()
                 dist.broadcast(values, src=0, group=world.group_for(values))
                 tensor.data.copy_(values)
-                spill.release(tensor)
+                scratch_files.release(tensor)
 
     def materialize(self, names: Iterable[str], device: torch.device, in_place: bool = True) -> None:
         """Make these parameters whole tensors on `device`, in fp32 unless they are `kept_halves`.
@@ -181,7 +181,7 @@ class Source:
 
 
 def shape_of(given: Any) -> ModelShape:
-    return Source(given).shape
+    return ModelState(given).shape
 
 
 def _as_fp32(tensor: Tensor) -> Tensor:
@@ -199,7 +199,7 @@ def _build(builder: Any, seed: int, hw: Accelerator | None, sharded: bool) -> nn
     if hw:
         hw.seed_device(seed)
     try:
-        model = spill.build_spilled(builder) if sharded else builder()
+        model = scratch_files.build_spilled(builder) if sharded else builder()
     finally:
         torch.set_rng_state(states[0])
         if hw and states[1] is not None:

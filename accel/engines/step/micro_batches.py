@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from accel.data.batches import count_rows, take_rows, to_device
-from accel.engines import world
 from accel.errors import DataError
+from accel.parallel import world
 from accel.plan.plan import Plan
 
 Count = Callable[[Any], Any]

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from accel.backends.host import host_memory
 from accel.backends.ranks import current_ranks
 from accel.checkpoint import writer
-from accel.engines import world
+from accel.parallel import world
 
 # Less than this on each rank is written sooner than a thread is worth.
 SMALL_BYTES = 2**24

@@ -17,10 +17,11 @@ from accel.backends.ranks import current_ranks
 from accel.checkpoint import Checkpoint, values, writer
 from accel.checkpoint.names import match_names
 from accel.checkpoint.writer import PartWriter
-from accel.engines import weights, world
-from accel.engines.average import MovingAverage
 from accel.engines.optimizers import state as optimizer_state
+from accel.engines.optimizers.average import MovingAverage
+from accel.engines.saving import weights
 from accel.errors import CheckpointError
+from accel.parallel import world
 from accel.plan.settings import Settings
 
 if TYPE_CHECKING:

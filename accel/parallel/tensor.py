@@ -15,13 +15,13 @@ from torch.distributed.tensor.parallel import (
     loss_parallel,
 )
 
-from accel.engines.older_torch import parallelize_module
-from accel.engines.source import Source
 from accel.ops import IGNORED, VocabularyHead
+from accel.parallel.state import ModelState
+from accel.parallel.torch_internals import parallelize_module
 
 
 class TensorParallel:
-    def __init__(self, source: Source, mesh: DeviceMesh) -> None:
+    def __init__(self, source: ModelState, mesh: DeviceMesh) -> None:
         self._source, self._mesh = source, mesh
         self._sharding_loss = False
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accel.engines import world
 from accel.errors import ModelError, SettingsError
+from accel.parallel import world
 
 _REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}
 

@@ -1,0 +1,1 @@
+"""An engine's state, on its way to and from a checkpoint."""
