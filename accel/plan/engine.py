@@ -3,6 +3,7 @@
 from accel.errors import SettingsError
 from accel.plan.draft import Draft
 from accel.plan.precision import dtype_of
+from accel.plan.shape import Parts
 
 _LEAST_STAGE = {"none": 0, "optimizer": 1, "parameters": 3, "all": 3}
 _SHARDED = (
@@ -14,7 +15,7 @@ _SHARDED = (
 
 
 def choose_engine(draft: Draft) -> None:
-    if draft.settings.engine == "single" and draft.data_parallel > 1:
+    if draft.settings.engine in ("single", "model-parallel") and draft.data_parallel > 1:
         raise SettingsError(
             f"{draft.wish('engine')} trains one copy of the model, and {draft.machine.world_size} ranks make "
             f"{draft.data_parallel}. Use --engine ddp, or --nproc {draft.model_ranks}."
@@ -27,7 +28,10 @@ def choose_engine(draft: Draft) -> None:
             _choose_automatically(draft)
         elif draft.settings.engine == "apex-ddp" and (problem := why_not(draft, "apex-ddp")):
             draft.choose("engine", "ddp", f"in place of apex-ddp, with the same buckets and delay: {problem}")
+        elif draft.settings.engine == "model-parallel":
+            draft.choose("engine", "single", "in place of model-parallel: the model is not split")
         _fit_sharding_to_engine(draft)
+    _choose_shards(draft)
     if problem := why_not(draft, draft.settings.engine):
         raise SettingsError(
             f"The {draft.settings.engine} engine cannot run here: {problem}. {_way_out(draft)}"
@@ -40,6 +44,8 @@ def why_not(draft: Draft, engine: str) -> str | None:
     """Why an engine cannot run on this machine in the chosen precision, or None if it can."""
     machine, dtype = draft.machine, dtype_of(draft.settings.precision)
     problem = draft.capabilities.unsupported_engines.get(engine)
+    if not problem and engine == "ddp" and draft.model_ranks > 1:
+        problem = why_not(draft, "fsdp")
     if not problem and engine == "deepspeed":
         problem = machine.deepspeed.why_not("engine") or machine.deepspeed.why_not(dtype)
     if not problem and engine == "apex-ddp":
@@ -63,45 +69,52 @@ def _way_out(draft: Draft) -> str:
 def _plain_engine(draft: Draft) -> tuple[str, str]:
     if draft.data_parallel > 1:
         return "ddp", f"{draft.data_parallel} copies of the model each take a share of the rows"
-    return (
-        "single",
-        "one process" if draft.model_ranks == 1 else "the ranks hold one copy of the model between them",
-    )
+    if draft.model_ranks > 1:
+        return "model-parallel", f"{draft.model_ranks} ranks hold one copy of the model between them"
+    return "single", "one process"
 
 
 def _under_mesh(draft: Draft) -> None:
+    """A split model runs on torch's own parallelism, so every kind of sharding becomes fsdp."""
     settings = draft.settings
-    mesh = " and ".join(
-        draft.wish(name) for name in ("pipeline", "tensor_parallel") if getattr(settings, name) > 1
-    )
-    alone = "or drop --pipeline and --tensor-parallel"
-    if settings.engine == "fsdp":
-        raise SettingsError(
-            f"{draft.wish('engine')} shards the weights that {mesh} already splits. "
-            f"Use --engine ddp --zero 1, {alone}."
-        )
-    if (settings.zero or 0) > 1:
-        raise SettingsError(
-            f"{draft.wish('zero')} cannot run with {mesh}: ZeRO 2 and 3 reduce gradients after every "
-            f"micro-batch, and a split model adds them up over the step. Use --zero 1, {alone}."
-        )
-    if settings.offload != "none":
-        raise SettingsError(
-            f"{draft.wish('offload')} cannot run with {mesh}. Use --offload none --zero 1, {alone}."
-        )
-    engine, reason = _plain_engine(draft)
+    asked = {"zero": settings.zero, "offload": settings.offload != "none", "shards": settings.shards}
+    wishes = " and ".join(draft.wish(name) for name, value in asked.items() if value)
+    shards = settings.zero or settings.engine == "fsdp" or (settings.shards and settings.engine == "auto")
+    if settings.offload != "none" or (shards and draft.data_parallel > 1):
+        engine, reason = "fsdp", f"it runs {wishes} on a split model"
+    else:
+        engine, reason = _plain_engine(draft)
     if settings.engine not in ("auto", engine):
-        reason = (
-            f"in place of {settings.engine}: a split model runs on torch's pipeline and DTensor, and {reason}"
-        )
+        reason = f"in place of {settings.engine}: {reason}"
     if settings.engine != engine:
         draft.choose("engine", engine, reason)
-    if settings.zero and engine == "single":
+    stage = 3 if engine == "fsdp" else 0
+    fact = "one copy of the model leaves nothing to shard" if engine == "model-parallel" else ""
+    fact = fact or f"{engine} shards {_SHARDED[stage]}"
+    if settings.zero is None:
+        draft.choose("zero", stage, fact)
+    elif settings.zero != stage:
+        draft.choose("zero", stage, f"in place of {draft.wish('zero')}: {fact}, and the run is the same")
+    if settings.offload not in ("none", "all"):
         draft.choose(
-            "zero", 0, f"{draft.wish('zero')} has no effect: one copy of the model leaves nothing to shard"
+            "offload", "all", f"in place of {draft.wish('offload')}: fsdp offloads everything or nothing"
         )
-    elif settings.zero is None:
-        draft.choose("zero", 0, "no sharding was asked for")
+
+
+def _choose_shards(draft: Draft) -> None:
+    settings, ranks = draft.settings, draft.data_parallel
+    if settings.shards is None:
+        return
+    if ranks % settings.shards:
+        nearest = max(size for size in range(1, min(ranks, settings.shards) + 1) if ranks % size == 0)
+        raise SettingsError(
+            f"{draft.wish('shards')} does not divide the {ranks} data-parallel ranks. Use --shards {nearest}."
+        )
+    if settings.engine != "fsdp" and (settings.shards > 1 or settings.zero):
+        raise SettingsError(
+            f"{draft.wish('shards')} cannot run on {settings.engine}: only fsdp has replicas of a sharded "
+            "model. Use --engine fsdp, or drop --shards."
+        )
 
 
 def _match_stage_to_offload(draft: Draft) -> None:
@@ -129,6 +142,8 @@ def _choose_automatically(draft: Draft) -> None:
     wishes = [draft.wish("zero")] * (settings.zero is not None) + [draft.wish("offload")] * (
         settings.offload != "none"
     )
+    if settings.shards:
+        return draft.choose("engine", "fsdp", f"it runs {draft.wish('shards')}")
     if not wishes:
         return draft.choose("engine", *_plain_engine(draft))
     problem = why_not(draft, "deepspeed")
@@ -181,13 +196,16 @@ def _fit_sharding_to_engine(draft: Draft) -> None:
 def choose_buckets(draft: Draft) -> None:
     settings = draft.settings
     engine = settings.engine
-    if engine == "single" or (draft.shape and draft.shape.architecture):
+    if engine == "single" or (
+        draft.shape
+        and (draft.shape.static_graph or (draft.shape.parts == Parts() and draft.shape.architecture))
+    ):
         why = "one process reduces nothing" if engine == "single" else "accel's models use every parameter"
         draft.no_effect(why, "find_unused_parameters")
     if engine not in ("ddp", "apex-ddp") or draft.model_ranks > 1:
         why = "a split model always does so" if draft.model_ranks > 1 else f"the engine is {engine}, not ddp"
         draft.no_effect(why, "delay_allreduce")
-    if engine in ("single", "fsdp") or (engine == "deepspeed" and not settings.zero):
+    if engine in ("single", "fsdp") or draft.model_ranks > 1 or (engine == "deepspeed" and not settings.zero):
         return draft.no_effect(f"{engine} takes no bucket size here", "bucket_mb", "message_size")
     if settings.message_size and draft.request.asked("bucket_mb"):
         raise SettingsError(

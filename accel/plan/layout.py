@@ -1,9 +1,12 @@
-"""The mesh of ranks, data × pipeline × tensor, and which rank holds what."""
+"""The mesh of ranks, pipeline × replicas × shards × tensor, and which rank holds what."""
 
+from bisect import bisect_left
+from functools import lru_cache
+from itertools import accumulate
 from typing import NamedTuple
 
 from accel.errors import SettingsError
-from accel.plan.shape import Architecture
+from accel.plan.shape import ModelShape, Parts, Section
 
 # A longer drawing shows its first and last rows.
 _DRAWN_ROWS = 8
@@ -36,6 +39,11 @@ class MeshShape(NamedTuple):
         """One rank for each share of a batch, in the order of the shares."""
         return range(0, self.data_parallel * self.tensor, self.tensor)
 
+    def __str__(self) -> str:
+        replicas = "1 replica" if self.replicas == 1 else f"{self.replicas} replicas"
+        shards = "1 shard" if self.shards == 1 else f"{self.shards} shards"
+        return f"{self.pipeline} pipeline × {replicas} × {shards} × {self.tensor} tensor"
+
     def data_rank(self, rank: int) -> int:
         return rank // self.tensor % self.data_parallel
 
@@ -48,78 +56,132 @@ def pipeline_rounds(micro_batches: int, stages: int) -> int:
     return -(-micro_batches // (PIPELINE_ROUND * stages))
 
 
-def stage_blocks(architecture: Architecture, stages: int) -> list[range]:
-    """The blocks of each stage. The head's work counts towards the last, and every stage has a block."""
-    layers = architecture.layers
+def parts_of(shape: ModelShape) -> Parts:
+    model = shape.architecture
+    if model is None or shape.parts != Parts():
+        return shape.parts
+    table = model.vocab * model.hidden
+    tied = table if model.tied and model.vocabulary_head else 0
+    heads = "key and value heads" if model.kv_heads != model.heads else "heads"
+    return Parts(
+        blocks=(Section(model.block_parameters, model.block_parameters),) * model.layers,
+        first_stage=Section(model.embedding_parameters - tied, table - tied),
+        last_stage=Section(model.head_parameters, table - tied if model.vocabulary_head else 0),
+        tied=Section(tied, tied),
+        tensor_divides=(
+            (model.kv_heads, f"{model.kv_heads} {heads}"),
+            (model.mlp, f"MLP width of {model.mlp}"),
+        ),
+    )
+
+
+def stage_blocks(shape: ModelShape, stages: int) -> list[range]:
+    """The blocks of each pipeline stage, cut so that the slowest stage is as fast as it can be.
+
+    The head's work counts towards the last stage, and every stage has a block.
+    """
+    parts, model = parts_of(shape), shape.architecture
+    layers = len(parts.blocks)
+    if stages == 1:
+        return [range(layers)]
     if not 1 <= stages <= layers:
         raise SettingsError(f"{layers} layers cannot fill {stages} stages. Use --pipeline {layers} or fewer.")
     # Multiplications per token. The embedding is a look-up and costs none.
-    block = architecture.block_parameters + 2 * architecture.seq_len * architecture.hidden
-    head = architecture.vocab * architecture.hidden if architecture.vocabulary_head else 0
-    counts = [layers]
-    if stages > 1:
+    attention = 2 * model.seq_len * model.hidden if model else 0
+    work = [block.parameters + attention for block in parts.blocks]
+    head = parts.last_stage.parameters + parts.tied.parameters
+    work[-1] += model.vocab * model.hidden if model and model.vocabulary_head else head
+    return list(_balanced(tuple(work), stages))
 
-        def slowest(last: int) -> tuple[int, int]:
-            return max(last * block + head, -(-(layers - last) // (stages - 1)) * block), -last
 
-        last = min(range(1, -(-layers // stages) + 1), key=slowest)
-        each, spare = divmod(layers - last, stages - 1)
+@lru_cache(maxsize=256)
+def _balanced(work: tuple[int, ...], stages: int) -> tuple[range, ...]:
+    before = [0, *accumulate(work)]
+
+    def stages_needed(limit: int) -> list[int]:
+        """For each n, the fewest stages that hold the first n blocks with none over the limit."""
+        needed, start = [0, 1], 0
+        for stop in range(2, len(work) + 1):
+            overflows = before[stop] - before[start] > limit
+            start = stop - 1 if overflows else start
+            needed.append(needed[-1] + 1 if overflows else needed[-1])
+        return needed
+
+    limits = range(max(work), before[-1] + 1)
+    limit = limits[bisect_left(limits, True, key=lambda limit: stages_needed(limit)[-1] <= stages)]
+    needed, cuts = stages_needed(limit), [len(work)]
+    for earlier in reversed(range(stages)):
+        stop = cuts[0]
+        starts = [
+            start
+            for start in range(earlier, stop)
+            if needed[start] <= earlier and before[stop] - before[start] <= limit
+        ]
         # Spare blocks go late: early stages hold the embedding and the most micro-batches.
-        counts = [each] * (stages - 1 - spare) + [each + 1] * spare + [last]
-    ranges, start = [], 0
-    for count in counts:
-        ranges.append(range(start, start + count))
-        start += count
-    return ranges
+        even = stop * earlier // (earlier + 1)
+        cuts.insert(0, min(max(even, starts[0]), starts[-1]))
+    return tuple(map(range, cuts, cuts[1:]))
 
 
-def tensor_sizes(architecture: Architecture, local_size: int) -> list[int]:
-    """The tensor-parallel sizes that split the model evenly and stay inside a node."""
+def uneven_split(parts: Parts, tensor: int) -> str | None:
+    """The first of the model's sizes that this many tensor ranks do not divide."""
+    return next((wording for size, wording in parts.tensor_divides if size % tensor), None)
+
+
+def why_no_pipeline(parts: Parts) -> str | None:
+    missing = "the model declares no blocks. Pass an accel.ModelSpec that names them"
+    return parts.no_pipeline or (None if parts.blocks else missing)
+
+
+def why_no_tensor_parallel(parts: Parts) -> str | None:
+    sections = (*parts.blocks, parts.first_stage, parts.last_stage, parts.tied, parts.every_stage)
+    missing = "the model declares no layer to split. Pass an accel.ModelSpec with `split`"
+    return parts.no_tensor_parallel or (None if any(section.split for section in sections) else missing)
+
+
+def splits(shape: ModelShape, world_size: int, local_size: int) -> list[tuple[int, int]]:
+    """Every (pipeline, tensor) that can work on these ranks, starting with (1, 1)."""
+    parts = parts_of(shape)
+    most_stages = 1 if why_no_pipeline(parts) else len(parts.blocks)
+    most_tensor = 1 if why_no_tensor_parallel(parts) else local_size
     return [
-        size
-        for size in range(1, min(architecture.kv_heads, local_size) + 1)
-        if not (architecture.kv_heads % size or architecture.mlp % size or local_size % size)
+        (stages, tensor)
+        for tensor in range(1, most_tensor + 1)
+        if local_size % tensor == 0 and not uneven_split(parts, tensor)
+        for stages in range(1, min(most_stages, world_size // tensor) + 1)
+        if world_size % (stages * tensor) == 0
     ]
 
 
-def meshes(architecture: Architecture, world_size: int, local_size: int) -> list[tuple[int, int]]:
-    """Every (pipeline, tensor) that can work on these ranks."""
-    return [
-        (stages, size)
-        for size in tensor_sizes(architecture, local_size)
-        for stages in range(1, min(architecture.layers, world_size // size) + 1)
-        if world_size % (stages * size) == 0
-    ]
+def draw(shape: ModelShape, mesh: MeshShape) -> list[str]:
+    """One line per stage, with its ranks in each replica of the model."""
 
+    def ranks(replica: int, stage: int) -> str:
+        size = mesh.shards * mesh.tensor
+        first = (stage * mesh.replicas + replica) * size
+        return f"[{_span(range(first, first + size))}]"
 
-def draw(architecture: Architecture, data: int, pipeline: int, tensor: int) -> list[str]:
-    """One line per stage, with its ranks in each copy of the model. Tensor ranks are neighbours."""
-
-    def ranks(copy: int, stage: int) -> str:
-        first = (copy * pipeline + stage) * tensor
-        return "[" + _span(range(first, first + tensor)) + "]"
-
-    copies = list(range(data)) if data <= 4 else [0, 1, -1, data - 1]
-    rows = [["", "holds", *("..." if copy < 0 else f"copy {copy}" for copy in copies)]]
-    for stage, blocks in enumerate(stage_blocks(architecture, pipeline)):
-        parts = ["embedding"] * (stage == 0) + [f"block{'s' * (len(blocks) > 1)} {_span(blocks)}"]
-        parts += ["head"] * (stage == pipeline - 1)
-        rows.append(
-            [
-                f"stage {stage}",
-                " + ".join(parts),
-                *("" if copy < 0 else ranks(copy, stage) for copy in copies),
-            ]
-        )
-    if pipeline > _DRAWN_ROWS:
-        rows[_DRAWN_ROWS - 2 : -2] = [["...", *[""] * (len(copies) + 1)]]
+    replicas = list(range(mesh.replicas)) if mesh.replicas <= 4 else [0, 1, None, mesh.replicas - 1]
+    rows = [["", "holds", *("..." if replica is None else f"replica {replica}" for replica in replicas)]]
+    for stage, blocks in enumerate(stage_blocks(shape, mesh.pipeline)):
+        cells = ("" if replica is None else ranks(replica, stage) for replica in replicas)
+        rows.append([f"stage {stage}", _contents(blocks, stage, mesh.pipeline), *cells])
+    if mesh.pipeline > _DRAWN_ROWS:
+        rows[_DRAWN_ROWS - 2 : -2] = [["...", *[""] * (len(replicas) + 1)]]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    split = f"; the ranks in brackets each hold 1/{tensor} of their stage's matrices" if tensor > 1 else ""
-    return [
-        f"ranks: {data} data × {pipeline} pipeline × {tensor} tensor{split}",
-        *(f"  {line}" for line in lines),
-    ]
+    if mesh.tensor > 1:
+        lines.append(f"Each run of {mesh.tensor} neighbouring ranks splits the layers' matrices.")
+    if mesh.shards > 1:
+        lines.append(f"Within a bracket, fsdp shards the weights and their state {mesh.shards} ways.")
+    return [f"ranks: {mesh}", *(f"  {line}" for line in lines)]
+
+
+def _contents(blocks: range, stage: int, stages: int) -> str:
+    if stages == 1:
+        return "the whole model"
+    held = f"block {blocks[0]}" if len(blocks) == 1 else f"blocks {_span(blocks)}"
+    return f"embedding + {held}" if stage == 0 else f"{held} + head" if stage == stages - 1 else held
 
 
 def _span(numbers: range) -> str:

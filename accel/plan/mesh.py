@@ -5,8 +5,7 @@ from typing import NoReturn
 
 from accel.errors import SettingsError
 from accel.plan.draft import Draft
-from accel.plan.layout import meshes
-from accel.plan.shape import Architecture
+from accel.plan.layout import parts_of, splits, uneven_split, why_no_pipeline, why_no_tensor_parallel
 
 
 def check_ranks(draft: Draft) -> None:
@@ -47,21 +46,26 @@ def choose_mesh(draft: Draft) -> None:
     if draft.model_ranks == 1:
         return
     wishes = " with ".join(draft.wish(name) for name in asked if getattr(draft.settings, name) > 1)
-    architecture = draft.shape.architecture if draft.shape else None
-    if draft.shape and architecture is None:
-        raise SettingsError(
-            f"{wishes} needs one of accel's own models, whose blocks it knows. "
-            "To spread another model over devices, use --engine fsdp or --zero 3."
-        )
     stages, size = draft.settings.pipeline, draft.settings.tensor_parallel
     world, local = draft.machine.world_size, draft.machine.local_size
-    if architecture and stages > architecture.layers:
-        _refuse(
-            draft,
-            f"{draft.wish('pipeline')} needs a layer for each stage, and the model has {architecture.layers}",
-        )
-    if architecture and (problem := _uneven_split(architecture, size)):
-        _refuse(draft, f"{draft.wish('tensor_parallel')} does not divide the model's {problem}")
+    if draft.shape:
+        parts = parts_of(draft.shape)
+        for name, problem in (
+            ("pipeline", why_no_pipeline(parts)),
+            ("tensor_parallel", why_no_tensor_parallel(parts)),
+        ):
+            if problem and getattr(draft.settings, name) > 1:
+                raise SettingsError(
+                    f"{draft.wish(name)} cannot split this model: {problem.rstrip('.')}. "
+                    "Any model can be spread over devices with --engine fsdp."
+                )
+        if stages > max(1, len(parts.blocks)):
+            _refuse(
+                draft,
+                f"{draft.wish('pipeline')} needs a layer per stage, and the model has {len(parts.blocks)}",
+            )
+        if problem := uneven_split(parts, size):
+            _refuse(draft, f"{draft.wish('tensor_parallel')} does not divide the model's {problem}")
     if world % (stages * size):
         _refuse(draft, f"{wishes} needs a multiple of {stages * size} ranks, and this run has {world}")
     if local % size:
@@ -70,17 +74,9 @@ def choose_mesh(draft: Draft) -> None:
         )
 
 
-def _uneven_split(architecture: Architecture, size: int) -> str | None:
-    if architecture.kv_heads % size:
-        grouped = architecture.kv_heads != architecture.heads
-        return f"{architecture.kv_heads} {'key and value heads' if grouped else 'heads'}"
-    return f"MLP width of {architecture.mlp}" if architecture.mlp % size else None
-
-
 def _refuse(draft: Draft, problem: str) -> NoReturn:
     """Name the nearest mesh on these ranks, and the nearest on another number of them."""
     machine, wanted = draft.machine, (draft.settings.pipeline, draft.settings.tensor_parallel)
-    architecture = draft.shape.architecture if draft.shape else None
 
     def distance(mesh: tuple[int, int]) -> tuple[float, int]:
         return round(sum(abs(math.log(a / b)) for a, b in zip(mesh, wanted, strict=True)), 9), mesh[0] * mesh[
@@ -89,12 +85,12 @@ def _refuse(draft: Draft, problem: str) -> NoReturn:
 
     fixes = []
     ideal = wanted
-    if architecture:
-        sizes = [
-            size for size in range(1, architecture.kv_heads + 1) if not _uneven_split(architecture, size)
-        ]
-        ideal = min(((min(wanted[0], architecture.layers), size) for size in sizes), key=distance)
-        here = min(meshes(architecture, machine.world_size, machine.local_size), key=distance)
+    if draft.shape:
+        parts = parts_of(draft.shape)
+        largest = math.gcd(*(size for size, _ in parts.tensor_divides)) or wanted[1]
+        sizes = [size for size in range(1, largest + 1) if largest % size == 0]
+        ideal = min(((min(wanted[0], max(1, len(parts.blocks))), size) for size in sizes), key=distance)
+        here = min(splits(draft.shape, machine.world_size, machine.local_size), key=distance)
         if here == ideal or machine.world_size > 1:
             fixes.append(f"--pipeline {here[0]} --tensor-parallel {here[1]}")
     group = ideal[0] * ideal[1]

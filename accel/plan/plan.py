@@ -93,11 +93,8 @@ class Plan:
         parts = [
             [f"{name:{name_width}}  {value:{value_width}}  {reason}".rstrip() for name, value, reason in rows]
         ]
-        if self.shape and self.shape.architecture and self.data_parallel < self.world_size:
-            settings = self.settings
-            parts.append(
-                draw(self.shape.architecture, self.data_parallel, settings.pipeline, settings.tensor_parallel)
-            )
+        if self.shape and (self.mesh.model_parallel > 1 or min(self.mesh.replicas, self.mesh.shards) > 1):
+            parts.append(draw(self.shape, self.mesh))
         if self.memory:
             parts.append(self.memory.lines() + ([self.way_to_fit] if self.way_to_fit else []))
         if self.changes:

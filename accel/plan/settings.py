@@ -142,7 +142,7 @@ class Settings:
         "auto",
         "parallel",
         "how ranks share the work",
-        choices=("auto", "single", "ddp", "apex-ddp", "fsdp", "deepspeed"),
+        choices=("auto", "single", "ddp", "apex-ddp", "fsdp", "deepspeed", "model-parallel"),
     )
     zero: int | None = _setting(None, "parallel", "ZeRO stage", choices=(0, 1, 2, 3))
     offload: str = _setting(

@@ -10,14 +10,15 @@ from tests.plan.facts import cards, cpu, gpt, plan, refusal
 @pytest.mark.parametrize("vocab", [10, 2000, 50_000])
 def test_stages_are_as_balanced_as_any_other_cut(vocab):
     for layers in range(1, 9):
-        model = gpt(layers=layers, vocab=vocab).architecture
+        shape = gpt(layers=layers, vocab=vocab)
+        model = shape.architecture
         block = model.block_parameters + 2 * model.seq_len * model.hidden
 
         def slowest(counts, block=block, head=vocab * model.hidden):
             return max(max(counts) * block, counts[-1] * block + head)
 
         for stages in range(1, layers + 1):
-            blocks = stage_blocks(model, stages)
+            blocks = stage_blocks(shape, stages)
             assert len(blocks) == stages and all(blocks)
             assert [index for stage in blocks for index in stage] == list(range(layers))
             cuts = ((0, *cut, layers) for cut in combinations(range(1, layers), stages - 1))
@@ -37,11 +38,9 @@ def test_stages_are_as_balanced_as_any_other_cut(vocab):
         (cpu(4), gpt(kv_heads=2), {"tensor_parallel": 4}, "2 key and value heads", "--tensor-parallel 2."),
         (cpu(4), gpt(mlp=102), {"tensor_parallel": 4}, "MLP width of 102", "--tensor-parallel 2."),
         (cards("16xA100"), gpt(heads=16), {"tensor_parallel": 16}, "inside a node", "--tensor-parallel 8."),
-        (cpu(4), gpt(), {"pipeline": 2, "zero": 2}, "ZeRO 2 and 3", "Use --zero 1"),
-        (cpu(4), gpt(), {"pipeline": 2, "zero": 3, "engine": "deepspeed"}, "ZeRO 2 and 3", "Use --zero 1"),
-        (cpu(4), gpt(), {"tensor_parallel": 2, "engine": "fsdp"}, "already splits", "--engine ddp --zero 1"),
-        (cpu(4), gpt(), {"pipeline": 2, "offload": "optimizer"}, "cannot run with", "--offload none"),
-        (cpu(2), ModelShape(9, 9, 9), {"pipeline": 2}, "accel's own models", "--engine fsdp"),
+        (cpu(4), gpt(), {"shards": 3}, "does not divide the 4 data-parallel", "Use --shards 2."),
+        (cpu(4), gpt(), {"shards": 2, "engine": "ddp"}, "cannot run on ddp", "Use --engine fsdp"),
+        (cpu(2), ModelShape(9, 9, 9), {"pipeline": 2}, "declares no blocks", "--engine fsdp"),
     ],
 )
 def test_a_shape_that_cannot_work_is_refused_with_the_nearest(machine, shape, asked, cause, fix):
@@ -53,13 +52,13 @@ def test_a_shape_that_cannot_work_is_refused_with_the_nearest(machine, shape, as
 def test_the_drawing_shows_which_rank_holds_what():
     text = str(plan(cpu(8), pipeline=2, tensor_parallel=2, batch=16))
     lines = [" ".join(line.split()) for line in text.splitlines()]
-    assert "stage 0 embedding + blocks 0-1 [0-1] [4-5]" in lines
-    assert "stage 1 blocks 2-3 + head [2-3] [6-7]" in lines
+    assert "stage 0 embedding + blocks 0-1 [0-1] [2-3]" in lines
+    assert "stage 1 blocks 2-3 + head [4-5] [6-7]" in lines
     assert "stage 0" not in str(plan(cpu(8)))
 
 
 def test_a_large_mesh_is_drawn_in_short():
     text = str(plan(cards("1024xA100"), gpt(layers=64, heads=8), pipeline=16, tensor_parallel=8))
-    drawing = next(part for part in text.split("\n\n") if part.startswith("ranks: 8 data × 16 pipeline"))
-    assert len(drawing.splitlines()) == 10
-    assert drawing.endswith("[1016-1023]")
+    drawing = next(part for part in text.split("\n\n") if part.startswith("ranks: 16 pipeline × 8 replicas"))
+    assert len(drawing.splitlines()) == 11
+    assert drawing.splitlines()[-2].endswith("[1016-1023]")

@@ -55,8 +55,8 @@ def test_the_machine_at_hand(accelerator):
         (cpu(2, NO_DEEPSPEED), {"offload": "optimizer"}, ("fsdp", 3, "all")),
         (cpu(2), {"engine": "apex-ddp"}, ("ddp", 0, "none")),
         (cards("2xV100", apex=APEX), {"engine": "apex-ddp"}, ("apex-ddp", 0, "none")),
-        (cpu(2), {"pipeline": 2}, ("single", 0, "none")),
-        (cpu(4), {"pipeline": 2, "engine": "deepspeed", "zero": 1}, ("ddp", 1, "none")),
+        (cpu(2), {"pipeline": 2}, ("model-parallel", 0, "none")),
+        (cpu(4), {"pipeline": 2, "engine": "deepspeed", "zero": 1}, ("fsdp", 3, "none")),
         (cpu(2), {"pipeline": 0, "tensor_parallel": 0}, ("ddp", 0, "none")),
     ],
 )

@@ -11,7 +11,7 @@ from accel.plan.ds_config.passed_on import reduce_bucket
 from accel.plan.engine import why_not
 from accel.plan.fit.estimate import Memory, estimate
 from accel.plan.fit.traffic import cost
-from accel.plan.layout import meshes
+from accel.plan.layout import splits
 from accel.plan.optimizer import choose_optimizer
 from accel.plan.shape import ModelShape
 
@@ -74,15 +74,13 @@ def _layouts(draft: Draft, shape: ModelShape) -> Iterator[dict[str, Any]]:
     if not machine.capabilities.host_memory:
         options += [("deepspeed", stage, "optimizer", 1, 1) for stage in (2, 3)]
         options += [(engine, 3, "all", 1, 1) for engine in ("deepspeed", "fsdp")]
-    for stages, split in (
-        meshes(shape.architecture, world, machine.local_size)[1:] if shape.architecture else ()
-    ):
+    for stages, split in splits(shape, world, machine.local_size)[1:] if shape.architecture else ():
         if (stages > 1 and "pipeline" in unsupported) or (split > 1 and "tensor-parallel" in unsupported):
             continue
         if stages * split == world:
-            options.append(("single", 0, "none", stages, split))
+            options.append(("model-parallel", 0, "none", stages, split))
         else:
-            options += [("ddp", stage, "none", stages, split) for stage in (0, 1)]
+            options += [("ddp", 0, "none", stages, split), ("fsdp", 3, "none", stages, split)]
     for option in options:
         if not why_not(draft, option[0]):
             for recompute in (

@@ -37,7 +37,7 @@ def shares(settings: Settings, shape: ModelShape) -> list[Share]:
         return [Share(shape.parameters, shape.trainable, largest, largest, ends=0, frozen_halves=halves)]
     table, block = model.vocab * model.hidden, model.block_parameters / split
     found: dict[tuple[int, bool, bool], Share] = {}
-    for stage, blocks in enumerate(stage_blocks(model, stages)):
+    for stage, blocks in enumerate(stage_blocks(shape, stages)):
         first, last = stage == 0, stage == stages - 1
         if (len(blocks), first, last) in found:
             continue  # An earlier stage of the same size has more micro-batches waiting.

@@ -59,7 +59,7 @@ def _replicated(settings: Settings, machine: Machine, share: Share, ranks: int) 
     weights = size * share.parameters - (size - 2) * share.frozen_halves
     state = State(weights, gradients, optimizer, size, in_update=widening)
     whole_model = ranks == machine.world_size
-    if settings.engine == "single":
+    if settings.engine in ("single", "model-parallel"):
         return state
     if settings.engine == "ddp" and whole_model and not settings.delay_allreduce:
         # Until the last micro-batch, gradients add up outside the buckets.

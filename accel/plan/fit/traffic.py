@@ -68,7 +68,7 @@ def cost(settings: Settings, machine: Machine, shape: ModelShape) -> float:
     work = 0.0
     if model:
         tokens = _rows(settings, ranks) * model.seq_len + passes * _BUSY_TOKENS
-        busiest = max(map(len, stage_blocks(model, stages))) / model.layers
+        busiest = max(map(len, stage_blocks(shape, stages))) / model.layers
         work = (8 if settings.checkpoint_activations else 6) * shape.parameters * busiest / split * tokens
     sent = traffic(settings, machine, shape)
     link = _BETWEEN_NODES if machine.world_size > machine.local_size else _INSIDE_NODE
