@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from accel.backends.packing import Lengths
 from accel.errors import MaskError, ModelError
 from accel.masks import Mask
 
@@ -39,6 +40,25 @@ def check_attention_inputs(q: Tensor, k: Tensor, v: Tensor, mask: Mask | None) -
         # One query aligned to the last key sees them all.
         return Mask()
     return mask
+
+
+def check_packed_inputs(q: Tensor, k: Tensor, v: Tensor, lengths: Lengths) -> None:
+    if (
+        not q.dim() == k.dim() == v.dim() == 3
+        or (q.shape[0], q.shape[2]) != (k.shape[0], k.shape[2])
+        or k.shape[:2] != v.shape[:2]
+        or q.shape[1] % k.shape[1]
+    ):
+        raise ModelError(
+            "packed_attention takes [tokens, heads, width] tensors with the same tokens, keys as wide as the "
+            "queries, a value for every key, and key heads that divide the query heads; "
+            f"not {list(q.shape)}, {list(k.shape)} and {list(v.shape)}."
+        )
+    if lengths.total != len(q):
+        raise MaskError(
+            f"The lengths add up to {lengths.total} tokens, and there are {len(q)}. "
+            "Give each sequence's own length, not a running total."
+        )
 
 
 def keep_and_blind(mask: Mask, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,16 +2,19 @@
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
 
-from accel.backends.attention import as_mask, check_attention_inputs, sdpa_attention
+from accel.backends.attention import as_mask, check_attention_inputs, check_packed_inputs, sdpa_attention
 from accel.backends.capabilities import Capabilities
+from accel.backends.grouped_attention import grouped_attention
+from accel.backends.packing import Lengths
 from accel.errors import BackendError, MaskError, SettingsError
 from accel.masks import Mask
 
@@ -185,6 +188,60 @@ class Accelerator(ABC):
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, dropout: float) -> Tensor:
         """Override to use a vendor's kernel. The inputs have been checked."""
         return sdpa_attention(q, k, v, mask, scale, dropout)
+
+    def packed_attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        lengths: Lengths | Sequence[int],
+        *,
+        causal: bool = False,
+        scale: float | None = None,
+        dropout: float = 0.0,
+    ) -> Tensor:
+        """Attention within each of several sequences that lie end to end, with no padding and no mask.
+
+        Args:
+            q: Queries, as [tokens, heads, width]. The result has the same layout.
+            k: Keys. They may have fewer heads, each shared by a group of queries.
+            v: Values, with the tokens and heads of the keys.
+            lengths: Each sequence's number of tokens, on the host.
+            causal: Whether a query sees only the keys up to its own.
+            scale: The factor of the scores. The default is 1/√width.
+            dropout: The probability of dropping an attention weight.
+
+        Example:
+            ```python
+            out = hw.packed_attention(q, k, v, [5, 2, 9], causal=True)
+            ```
+        """
+        lengths = lengths if isinstance(lengths, Lengths) else Lengths(lengths, q.device)
+        check_packed_inputs(q, k, v, lengths)
+        scale = q.shape[-1] ** -0.5 if scale is None else scale
+        if not len(q):
+            # Still a function of all three, so that every rank's parameters get a gradient.
+            return (q.sum() + k.sum() + v.sum()).to(q.dtype).expand(0, q.shape[1], v.shape[2])
+        return self._attend_packed(q, k, v, lengths, lengths, causal, scale, dropout)
+
+    def _attend_packed(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        lengths: Lengths,
+        key_lengths: Lengths,
+        causal: bool,
+        scale: float,
+        dropout: float,
+    ) -> Tensor:
+        """Override to use a variable-length kernel. No sequence is empty, and a causal one is square."""
+        attend = partial(self._attend, scale=scale, dropout=dropout)
+        # The groups differ from batch to batch, so a compiled graph of them would never be used again.
+        run = (
+            torch.compiler.disable(grouped_attention) if torch.compiler.is_compiling() else grouped_attention
+        )
+        return run(attend, q, k, v, lengths, key_lengths, causal)
 
     def attention_mask(self, mask: Mask, q_len: int, k_len: int, dtype: torch.dtype | None = None) -> Tensor:
         """`mask` as a dense 4-D tensor in this backend's format, for code that takes no `Mask`."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from accel.errors import DataError
+from accel.host_copies import remember
 
 
 def map_columns(batch: Any, change: Callable[[Any], Any], lengths: Collection[int] = ()) -> Any:
@@ -69,13 +70,18 @@ def rank_share(rows: int, ranks: int, rank: int) -> tuple[int, int]:
 
 
 def to_device(batch: Any, device: torch.device, pin: bool = False) -> Any:
-    """With `pin`, host tensors go through page-locked memory, and the copy does not hold up the host."""
+    """The batch on `device`. `host_copy` can read its tensors afterwards without waiting for the device.
+
+    With `pin`, host tensors go through page-locked memory, and the copy does not hold up the host.
+    """
 
     def move(column: Any) -> Any:
         if not isinstance(column, Tensor):
             return column
-        if pin and column.device.type == "cpu":
-            return column.contiguous().pin_memory().to(device, non_blocking=True)
-        return column.to(device)
+        if not column.is_cpu or device.type == "cpu" or column.layout != torch.strided:
+            return column.to(device)
+        moved = column.contiguous().pin_memory().to(device, non_blocking=True) if pin else column.to(device)
+        remember(moved, column)
+        return moved
 
     return map_columns(batch, move)
