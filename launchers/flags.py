@@ -1,18 +1,16 @@
 """The command line's grammar. The flags of `train` and `plan` are made from the `Settings` class."""
 
 import argparse
-import dataclasses
 from collections.abc import Sequence
-from types import NoneType, UnionType
-from typing import Any, NoReturn, Union, get_args, get_origin
+from typing import Any, NoReturn, get_args, get_origin
 
 import accel
 from accel.backends.selection import SIMULATORS
 from accel.errors import SettingsError, suggest
-from accel.plan.settings import Settings
+from accel.plan.values import FIELDS, flag, value_type
 
-# Where the command differs from `accel.prepare`, which has no use for a default length or batch.
-TRAIN_DEFAULTS = {"batch": 16, "steps": 1000}
+# Where the command differs from `accel.prepare`, which leaves the batch, the length and the model to a script.
+TRAIN_DEFAULTS = {"batch": 16, "steps": 1000, "fuse": True}
 
 
 class Parser(argparse.ArgumentParser):
@@ -50,13 +48,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     """Only what the user typed, so that files and defaults can fill in the rest."""
-    return {
-        field.name: getattr(args, field.name) for field in dataclasses.fields(Settings) if field.name in args
-    }
+    return {name: getattr(args, name) for name in FIELDS if name in args}
 
 
-def flag_of(name: str) -> str:
-    return "--" + name.rstrip("_").replace("_", "-")
+flag_of = flag
 
 
 def build_parser() -> Parser:
@@ -211,39 +206,37 @@ def _add_machines(parser: Parser) -> None:
 
 
 def _add_settings(parser: Parser) -> None:
-    groups: dict[str, Any] = {}
-    for field in dataclasses.fields(Settings):
-        rules = field.metadata
-        if rules["group"] not in groups:
-            groups[rules["group"]] = parser.add_argument_group(rules["group"])
-        help, default = rules["help"], TRAIN_DEFAULTS.get(field.name, field.default)
+    groups: dict[str, argparse._ArgumentGroup] = {}
+    for name, field in FIELDS.items():
+        group, help = field.metadata["group"], field.metadata["help"]
+        if group not in groups:
+            groups[group] = parser.add_argument_group(group)
+        default = TRAIN_DEFAULTS.get(name, field.default)
         if default not in (None, ()) and default is not False and "default" not in help:
             values = default if isinstance(default, tuple) else (default,)
             help += (
                 f" (default {' '.join(f'{v:g}' if isinstance(v, float) else str(v).lower() for v in values)})"
             )
-        groups[rules["group"]].add_argument(
-            flag_of(field.name),
-            dest=field.name,
+        groups[group].add_argument(
+            flag(name),
+            dest=name,
             default=argparse.SUPPRESS,
             help=help.replace("%", "%%"),
-            **_how_to_read(field),
+            **_how_to_read(name, default),
         )
 
 
-def _how_to_read(field: dataclasses.Field[Any]) -> dict[str, Any]:
+def _how_to_read(name: str, default: object) -> dict[str, Any]:
     """Types only. Ranges and choices are checked where config files and `accel.prepare` are checked too."""
-    rules = field.metadata
-    kind: Any = field.type
-    if get_origin(kind) in (Union, UnionType):
-        kind = next(option for option in get_args(kind) if option is not NoneType)
+    limits, kind = FIELDS[name].metadata, value_type(name)
     if kind is bool:
-        return {"action": argparse.BooleanOptionalAction if field.default else "store_true"}
-    options: dict[str, Any] = {}
+        return {"action": argparse.BooleanOptionalAction if default else "store_true"}
+    options: dict[str, object] = {}
     if get_origin(kind) is tuple:
         kind, *rest = get_args(kind)
         options = {"nargs": "+", "action": "extend"} if rest == [...] else {"nargs": len(rest) + 1}
-    if "bare" in rules:
-        options = {"nargs": "?", "const": rules["bare"]}
-    metavar = "|".join(map(str, rules.get("choices", ()))) or {int: "N", float: "X"}.get(kind, "TEXT")
-    return {**options, "type": kind, "metavar": rules.get("names", metavar)}
+    if "bare" in limits:
+        options = {"nargs": "?", "const": limits["bare"]}
+    choices = limits.get("choices") or limits.get("usual", ())
+    metavar = "|".join(map(str, choices)) or {int: "N", float: "X"}.get(kind, "TEXT")
+    return {**options, "type": kind, "metavar": limits.get("names", metavar)}

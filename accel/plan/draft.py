@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from copy import copy
 from dataclasses import replace
-from typing import Any
 
+from accel.plan.engines import ENGINES, EngineKind
+from accel.plan.layout import MeshShape, mesh_of
 from accel.plan.machine import Machine
 from accel.plan.resolve import Precedence, Request
 from accel.plan.shape import ModelShape
@@ -14,7 +15,7 @@ from accel.plan.shape import ModelShape
 class Draft:
     """Each step of the planner reads the settings so far, and changes one only together with a reason."""
 
-    def __init__(self, request: Request, machine: Machine, shape: ModelShape | None) -> None:
+    def __init__(self, request: Request, machine: Machine, shape: ModelShape) -> None:
         self.request = request
         self.machine = machine
         self.capabilities = machine.capabilities
@@ -22,27 +23,28 @@ class Draft:
         self.settings = request.settings
         self.reasons: dict[str, str] = {}
         self.notes = list(request.notes)
-        # Reason to the flags and keys that it leaves without effect.
-        self.idle: dict[str, list[str]] = {}
+        # For each reason, the flags and keys that it leaves without effect.
+        self.without_effect: dict[str, list[str]] = {}
 
     @property
-    def model_ranks(self) -> int:
-        """Ranks that hold one copy of the model between them."""
-        return self.settings.pipeline * self.settings.tensor_parallel
+    def mesh(self) -> MeshShape:
+        return mesh_of(self.settings, self.machine.world_size)
 
     @property
-    def data_parallel(self) -> int:
-        return self.machine.world_size // self.model_ranks
+    def engine(self) -> EngineKind:
+        """The engine, once "auto" has been settled."""
+        return ENGINES[self.settings.engine]
 
     def fork(self) -> Draft:
         """A copy on which to try a layout."""
         other = copy(self)
         other.reasons, other.notes = dict(self.reasons), list(self.notes)
-        other.idle = {reason: list(origins) for reason, origins in self.idle.items()}
+        other.without_effect = {reason: list(origins) for reason, origins in self.without_effect.items()}
         return other
 
-    def choose(self, name: str, value: Any, reason: str) -> None:
-        self.settings = replace(self.settings, **{name: value})
+    def choose(self, name: str, value: object, reason: str) -> None:
+        if getattr(self.settings, name) != value:
+            self.settings = replace(self.settings, **{name: value})  # type: ignore[arg-type]
         self.reasons[name] = reason
 
     def reason(self, name: str) -> str:
@@ -61,19 +63,19 @@ class Draft:
             reason += f'; {request.deepspeed.automatic[name]} is "auto"'
         return reason
 
-    def wish(self, name: str) -> str:
-        """What was asked for, as a message names it: "--zero 2", or a file's key and its value."""
+    def as_written(self, name: str) -> str:
+        """A setting as the user wrote it, for a message: "--zero 2", or a file's key and its value."""
         value, origin = getattr(self.request.settings, name), self.request.origin(name)
         if self.request.precedence(name) == Precedence.GIVEN:
             return f"{origin} {value}"
         return f"{origin} ({value})" if self.request.asked(name) else f"{name} {value} ({origin})"
 
-    def insisted(self, name: str) -> bool:
-        """Whether it was asked of accel itself. A DeepSpeed config's layout bends to the engine instead."""
+    def is_binding(self, name: str) -> bool:
+        """Whether it came as one of accel's own settings. A DeepSpeed config's layout adapts to the engine."""
         return self.request.precedence(name) in (Precedence.CONFIG, Precedence.GIVEN)
 
     def no_effect(self, reason: str, *names: str) -> None:
-        """Say so of those among `names` that the user asked for."""
+        """Note that these settings have no effect, if the user asked for them."""
         for name in names:
             if self.request.asked(name):
-                self.idle.setdefault(reason, []).append(self.request.origin(name))
+                self.without_effect.setdefault(reason, []).append(self.request.origin(name))

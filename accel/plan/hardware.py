@@ -5,54 +5,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from accel.backends.capabilities import Capabilities, Library
+from accel.backends.capabilities import Library
+from accel.backends.cards import cuda_capabilities, npu_capabilities
 from accel.errors import SettingsError, suggest
 from accel.plan.jsonfile import read_json
 from accel.plan.machine import Machine
-from accel.plan.values import scalar, shown
+from accel.plan.values import Limits, scalar, shown
 
 MAX_DEVICES = 65_536
 # Vendors' "32GB" is 32 × 2³⁰ bytes.
 _GIB = 2**30
 
-_CUDA = Capabilities(
-    hardware="",
-    native_bf16=True,
-    native_fp16=True,
-    tf32=True,
-    collective_backend="nccl",
-    fused_kernels=frozenset({"rms_norm"}),
-    optimizer_kernels=("apex-fused", "torch-fused", "deepspeed-fused"),
-    pinned_memory=True,
-    compile=True,
-)
-_NPU = Capabilities(
-    hardware="",
-    dtypes=frozenset({"fp32", "fp16", "bf16"}),
-    native_bf16=True,
-    native_fp16=True,
-    tf32=True,
-    mask_format="bool-hide",
-    collective_backend="hccl",
-    fused_kernels=frozenset({"rms_norm", "swiglu", "rotary"}),
-    optimizer_kernels=("torch-fused", "npu-fused"),
-    pinned_memory=True,
-)
-# By backend and whether it has bf16.
-_GENERATIONS = {
-    ("cuda", True): _CUDA,
-    ("cuda", False): replace(_CUDA, native_bf16=False, tf32=False),
-    ("npu", True): _NPU,
-    ("npu", False): replace(
-        _NPU,
-        dtypes=frozenset({"fp32", "fp16"}),
-        native_bf16=False,
-        tf32=False,
-        overflow="saturate",
-        fused_kernels=frozenset({"rms_norm"}),
-        optimizer_kernels=("npu-fused",),
-    ),
-}
+_CAPABILITIES = {"cuda": cuda_capabilities, "npu": npu_capabilities}
 
 
 @dataclass(frozen=True)
@@ -75,10 +39,10 @@ PROFILES = (
     Profile("Ascend910A", 32, "npu", bf16=False),
     Profile("Ascend910B", 60.96, "npu", host_memory_gb=1024, sold_as_gb=64),
 )
-_RULES: dict[str, tuple[type, dict[str, Any]]] = {
+_PROFILE_KEYS: dict[str, tuple[type, Limits]] = {
     "name": (str, {}),
     "memory_gb": (float, {"above": 0, "below": 1e6}),
-    "backend": (str, {"choices": ("cuda", "npu")}),
+    "backend": (str, {"choices": tuple(_CAPABILITIES)}),
     "bf16": (bool, {}),
     "devices": (int, {"least": 1}),
     "devices_per_node": (int, {"least": 1, "below": 1025}),
@@ -111,11 +75,10 @@ def machine_for(hardware: str) -> Machine:
             "or a JSON profile with its own devices_per_node."
         )
     label = f"{profile.name}-{profile.memory_gb:g}GB"
-    generation = _GENERATIONS[profile.backend, profile.bf16]
     return Machine(
         backend=profile.backend,
         backend_reason=f"planned for {count} × {label}, with DeepSpeed taken as installed",
-        capabilities=replace(generation, hardware=label, collective_dtypes=generation.dtypes),
+        capabilities=_CAPABILITIES[profile.backend](label, bf16=profile.bf16),
         device_memory=int(profile.memory_gb * _GIB),
         host_memory=int(profile.host_memory_gb * _GIB),
         world_size=count,
@@ -156,13 +119,13 @@ def _bare(name: str) -> str:
 def _read_profile(path: str) -> tuple[Profile, int]:
     values: dict[str, Any] = {"name": Path(path).stem}
     for key, value in read_json(path).items():
-        if key not in _RULES:
+        if key not in _PROFILE_KEYS:
             raise SettingsError(
-                f"Unknown key {shown(key)} in {path}.{suggest(key, _RULES)} "
-                f"A profile has {', '.join(_RULES)}."
+                f"Unknown key {shown(key)} in {path}.{suggest(key, _PROFILE_KEYS)} "
+                f"A profile has {', '.join(_PROFILE_KEYS)}."
             )
-        kind, rules = _RULES[key]
-        values[key] = scalar(kind, value, f"{key} in {path}", rules)
+        kind, limits = _PROFILE_KEYS[key]
+        values[key] = scalar(kind, value, f"{key} in {path}", limits)
     if "memory_gb" not in values:
         raise SettingsError(f'{path} does not give a device\'s memory. Add, for example, "memory_gb": 48.')
     count = values.pop("devices", 1)

@@ -1,11 +1,14 @@
 """The mesh of ranks, pipeline × replicas × shards × tensor, and which rank holds what."""
 
+import math
 from bisect import bisect_left
 from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
 from accel.errors import SettingsError
+from accel.plan.engines import ENGINES
+from accel.plan.settings import ParallelSettings
 from accel.plan.shape import ModelShape, Parts, Section
 
 # A longer drawing shows its first and last rows.
@@ -35,6 +38,11 @@ class MeshShape(NamedTuple):
         return self.pipeline * self.tensor
 
     @property
+    def is_split(self) -> bool:
+        """Whether pipeline or tensor parallelism splits the model."""
+        return self.model_parallel > 1
+
+    @property
     def data_leaders(self) -> range:
         """One rank for each share of a batch, in the order of the shares."""
         return range(0, self.data_parallel * self.tensor, self.tensor)
@@ -49,6 +57,17 @@ class MeshShape(NamedTuple):
 
     def stage(self, rank: int) -> int:
         return rank // (self.tensor * self.data_parallel)
+
+
+def mesh_of(settings: ParallelSettings, world_size: int) -> MeshShape:
+    """The mesh of these settings. DeepSpeed partitions over the replicas by itself, so it has one shard."""
+    data_parallel = world_size // (settings.pipeline * settings.tensor_parallel)
+    engine, shards = ENGINES.get(settings.engine), 1
+    if engine and engine.takes_shards:
+        shards = settings.shards or data_parallel
+    # Shards that do not divide the ranks are refused later, by a message that needs the mesh.
+    shards = math.gcd(shards, data_parallel)
+    return MeshShape(settings.pipeline, data_parallel // shards, shards, settings.tensor_parallel)
 
 
 def pipeline_rounds(micro_batches: int, stages: int) -> int:

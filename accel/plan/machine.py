@@ -26,6 +26,10 @@ class Machine:
     # The hardware's name under --for, or None for the machine at hand.
     profile: str | None = None
 
+    def library(self, name: str) -> Library:
+        """What is known of an optional library. Any other, such as torch, is there and lacks nothing."""
+        return {"apex": self.apex, "deepspeed": self.deepspeed}.get(name) or Library()
+
     @property
     def ranks_per_device(self) -> int:
         return -(-self.local_size // max(1, self.device_count)) if self.capabilities.host_memory else 1

@@ -2,13 +2,14 @@
 
 from accel.backends.reporting import format_bytes
 from accel.errors import SettingsError
+from accel.plan.engines import FSDP
 from accel.plan.plan import Plan
 
 
 def check_fits(plan: Plan) -> None:
     """Raise, with the memory that is needed and what would fit, if the estimate exceeds the memory."""
     memory = plan.memory
-    if memory is None or memory.fits:
+    if memory.fits:
         return
     if memory.peak > memory.capacity:
         need = (
@@ -28,38 +29,39 @@ def check_fits(plan: Plan) -> None:
 
 def out_of_memory_advice(plan: Plan) -> str:
     """The estimate and the next setting to try, for a run that ran out of memory."""
-    lines = ["The run ran out of memory.", *(plan.memory.lines() if plan.memory else [])]
-    if plan.memory and plan.memory.has_headroom:
+    lines = ["The run ran out of memory.", *plan.memory.lines()]
+    if plan.memory.has_headroom:
         lines.append("That is within the device's size, so also check that nothing else is using the device.")
     return "\n".join([*lines, f"Next, try {next_setting(plan)}."])
 
 
 def next_setting(plan: Plan) -> str:
-    """The cheapest step that shrinks the larger part: what grows with the rows, or the model's state."""
-    settings, memory = plan.settings, plan.memory
-    own_model = plan.shape is not None and plan.shape.architecture is not None
-    for_rows = []
+    """The cheapest step that shrinks the larger part: the activations, or the model's state."""
+    memory = plan.memory
+    state_dominates = plan.shape.architecture is not None and memory.activations < 0.1 * memory.peak
+    state, activations = _for_less_state(plan), _for_fewer_activations(plan)
+    step = (state or activations) if state_dominates else (activations or state)
+    return step or "more devices, a shorter --seq-len or a smaller model"
+
+
+def _for_fewer_activations(plan: Plan) -> str | None:
+    settings = plan.settings
     if settings.micro_batch is None:
-        for_rows.append("--micro-batch 1, or any size below a rank's rows")
-    elif settings.micro_batch > 1:
-        for_rows.append(f"--micro-batch {-(-settings.micro_batch // 2)}")
-    if not settings.checkpoint_activations:
-        for_rows.append("--checkpoint-activations")
+        return "--micro-batch 1, or any size below a rank's share of the batch"
+    if settings.micro_batch > 1:
+        return f"--micro-batch {-(-settings.micro_batch // 2)}"
+    return None if settings.checkpoint_activations else "--checkpoint-activations"
 
-    for_state = []
-    whole_model, zero = plan.data_parallel == plan.world_size, settings.zero or 0
-    if plan.data_parallel > 1 and zero < (3 if whole_model else 1):
-        for_state.append(f"--engine auto --zero {zero + 1}")
-    if (
-        whole_model
-        and settings.offload != "all"
-        and plan.machine
-        and not plan.machine.capabilities.host_memory
-    ):
-        for_state.append(
-            f"--engine auto --zero 3 --offload {'optimizer' if settings.offload == 'none' else 'all'}"
-        )
 
-    state_dominates = memory is not None and own_model and memory.activations < 0.1 * memory.peak
-    options = for_state + for_rows if state_dominates else for_rows + for_state
-    return options[0] if options else "more devices, a shorter --seq-len or a smaller model"
+def _for_less_state(plan: Plan) -> str | None:
+    settings, mesh = plan.settings, plan.mesh
+    on_fsdp = mesh.is_split or settings.engine == FSDP.name
+    if on_fsdp and mesh.replicas > 1:
+        return f"--engine {FSDP.name} --zero 3 --shards {mesh.data_parallel}"
+    if mesh.data_parallel > 1 and settings.zero < 3:
+        return f"--engine auto --zero {settings.zero + 1}"
+    if settings.offload == "all" or plan.machine.capabilities.host_memory:
+        return None
+    return (
+        f"--engine auto --zero 3 --offload {'all' if on_fsdp or settings.offload != 'none' else 'optimizer'}"
+    )

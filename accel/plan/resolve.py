@@ -23,13 +23,13 @@ class Precedence(IntEnum):
 
 
 @dataclass(frozen=True)
-class Source:
+class Origin:
     precedence: Precedence
     # The flag or the file's key; for a value that nobody wrote, the reason.
-    origin: str
+    label: str
 
 
-_DEFAULT = Source(Precedence.DEFAULT, "the default")
+_DEFAULT = Origin(Precedence.DEFAULT, "the default")
 
 
 @dataclass(frozen=True)
@@ -37,17 +37,17 @@ class Request:
     """Valid settings, and where each came from."""
 
     settings: Settings
-    sources: Mapping[str, Source] = field(default_factory=dict)
-    # Setting to what it overrode.
+    origins: Mapping[str, Origin] = field(default_factory=dict)
+    # For each setting that was given twice, the value that lost.
     overridden: Mapping[str, str] = field(default_factory=dict)
     deepspeed: DeepSpeedConfig | None = None
     notes: tuple[str, ...] = ()
 
     def precedence(self, name: str) -> Precedence:
-        return self.sources.get(name, _DEFAULT).precedence
+        return self.origins.get(name, _DEFAULT).precedence
 
     def origin(self, name: str) -> str:
-        return self.sources.get(name, _DEFAULT).origin
+        return self.origins.get(name, _DEFAULT).label
 
     def asked(self, name: str) -> bool:
         """Whether the user wrote it, as a flag, a keyword or in a file."""
@@ -55,7 +55,7 @@ class Request:
 
 
 def resolve(
-    given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None, unused: Collection[str] = ()
+    given: Mapping[str, object], defaults: Mapping[str, object] | None = None, unused: Collection[str] = ()
 ) -> Request:
     """Check and merge settings. None counts as not given.
 
@@ -69,10 +69,10 @@ def resolve(
     if chosen := flags.get("deepspeed_config") or config.get("deepspeed_config"):
         deepspeed = read_deepspeed_config(chosen[0])
         implied = {
-            name: (value, Source(Precedence.IMPLIED, why)) for name, (value, why) in deepspeed.implied.items()
+            name: (value, Origin(Precedence.IMPLIED, why)) for name, (value, why) in deepspeed.implied.items()
         }
         written = {
-            name: (value, Source(Precedence.DEEPSPEED, f"{key} in {deepspeed.name}"))
+            name: (value, Origin(Precedence.DEEPSPEED, f"{key} in {deepspeed.name}"))
             for name, (value, key) in deepspeed.values.items()
         }
         layers += [implied, config, written, flags]
@@ -80,26 +80,26 @@ def resolve(
         layers += [config, flags]
 
     values: dict[str, Any] = {}
-    sources: dict[str, Source] = {}
+    origins: dict[str, Origin] = {}
     overridden: dict[str, str] = {}
     for layer in layers:
-        for name, (value, source) in layer.items():
-            if name in values and values[name] != value and sources[name].precedence >= Precedence.CONFIG:
-                overridden[name] = f"{sources[name].origin} ({shown(values[name])})"
-            values[name], sources[name] = value, source
+        for name, (value, origin) in layer.items():
+            if name in values and values[name] != value and origins[name].precedence >= Precedence.CONFIG:
+                overridden[name] = f"{origins[name].label} ({shown(values[name])})"
+            values[name], origins[name] = value, origin
     notes = tuple(
-        f"{source.origin} has no effect here: it belongs to the accel command."
-        for name, source in sources.items()
-        if source.precedence >= Precedence.CONFIG
+        f"{origin.label} has no effect here: it belongs to the accel command."
+        for name, origin in origins.items()
+        if origin.precedence >= Precedence.CONFIG
         and (name in unused or FIELDS[name].metadata["group"] in unused)
     )
-    request = Request(Settings(**values), sources, overridden, deepspeed, notes)
+    request = Request(Settings(**values), origins, overridden, deepspeed, notes)
     if not request.settings.split[0]:
         raise SettingsError(f"{request.origin('split')} leaves nothing to train on. Try 90 5 5.")
     return request
 
 
-def _read_config(path: str) -> dict[str, tuple[Any, Source]]:
+def _read_config(path: str) -> dict[str, tuple[Any, Origin]]:
     content = read_config(path)
     if {"zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"} & content.keys():
         raise SettingsError(f"{path} is a DeepSpeed config. Pass it as --deepspeed-config.")
@@ -109,8 +109,8 @@ def _read_config(path: str) -> dict[str, tuple[Any, Source]]:
     return config
 
 
-def _checked(values: Mapping[str, Any], file: str | None) -> dict[str, tuple[Any, Source]]:
-    found: dict[str, tuple[Any, Source]] = {}
+def _checked(values: Mapping[str, object], file: str | None) -> dict[str, tuple[Any, Origin]]:
+    found: dict[str, tuple[Any, Origin]] = {}
     where = f" in {file}" if file else ""
     for key, value in values.items():
         name = setting_name(key, where)
@@ -118,10 +118,10 @@ def _checked(values: Mapping[str, Any], file: str | None) -> dict[str, tuple[Any
             continue
         if name in found:
             raise SettingsError(f"{name.rstrip('_')} is given twice{where}, in two spellings. Keep one.")
-        source = (
-            Source(Precedence.CONFIG, name.rstrip("_") + where)
+        origin = (
+            Origin(Precedence.CONFIG, name.rstrip("_") + where)
             if file
-            else Source(Precedence.GIVEN, flag(name))
+            else Origin(Precedence.GIVEN, flag(name))
         )
-        found[name] = (checked(name, value, source.origin), source)
+        found[name] = (checked(name, value, origin.label), origin)
     return found

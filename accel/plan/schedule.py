@@ -12,8 +12,8 @@ class Schedule:
     steps: int | None = None
     min_lr: float = 0.0
 
-    def rate(self, update: int) -> float:
-        """The rate of an update, counted from 1. It peaks at `warmup` and reaches `min_lr` after `steps`."""
+    def learning_rate(self, update: int) -> float:
+        """For an update, counted from 1. It peaks at `warmup` and reaches `min_lr` after `steps`."""
         if update <= self.warmup:
             return self.lr * update / self.warmup
         if self.kind == "constant" or self.steps is None:
@@ -26,9 +26,12 @@ class Schedule:
     def is_flat(self) -> bool:
         return type(self) is Schedule and self.kind == "constant" and not self.warmup
 
-    def rate_from(self, peak: float, update: int) -> float:
-        """The rate of a parameter group that has a peak of its own. It ends at the same `min_lr`."""
+    def group_learning_rate(self, peak: float, update: int) -> float:
+        """For a parameter group that has a peak of its own. It ends at the same `min_lr`."""
         if self.is_flat:
             return peak
         own = self if peak == self.lr else replace(self, lr=peak, min_lr=min(self.min_lr, peak))
-        return own.rate(update)
+        return own.learning_rate(update)
+
+    def rate_from(self, peak: float, update: int) -> float:
+        return self.group_learning_rate(peak, update)

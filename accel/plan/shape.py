@@ -2,11 +2,15 @@
 
 from dataclasses import dataclass
 
+# The share of tokens that masked language modelling predicts.
+MASKED_SHARE = 0.15
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """The sizes of one of accel's own transformers."""
+    """A transformer's sizes and structure, from which the plan estimates its activations."""
 
+    # Only a label: the estimate goes by the other fields.
     family: str
     layers: int
     hidden: int
@@ -24,6 +28,20 @@ class Architecture:
     embedding_parameters: int
     # Everything after the last block, without a tied matrix.
     head_parameters: int
+    # The width of one head, where that is not hidden ÷ heads.
+    head_size: int | None = None
+    rotary: bool = False
+    # Whether queries and keys pass through a norm of their own.
+    query_key_norm: bool = False
+    # Whether attention and the MLP read the same input, side by side.
+    parallel_residual: bool = False
+    # Whether the head predicts only the masked tokens, after a dense layer, and norms follow the layers.
+    bidirectional: bool = False
+    # Whether a backend's "transformer_block" kernel can run a whole block.
+    block_kernel: bool = False
+    # False for another library's model. Without `fuse` it has no kernel of accel's and holds whole logits,
+    # and under tensor parallelism it always gathers them.
+    own_layers: bool = True
 
 
 @dataclass(frozen=True)
@@ -63,3 +81,6 @@ class ModelShape:
     parts: Parts = Parts()
     # Whether every pass uses every parameter, whatever the batch holds.
     static_graph: bool = False
+
+
+NO_MODEL = ModelShape(parameters=0, trainable=0, largest_tensor=0)

@@ -5,13 +5,14 @@ import json
 from dataclasses import replace
 
 from accel.errors import SettingsError
-from accel.launchers.flags import flag_of, given_settings
+from accel.launchers.flags import given_settings
 from accel.launchers.processes.job import job_nodes
 from accel.launchers.terminal import printable
 from accel.launchers.training.stored import resolve_run
 from accel.plan.hardware import machine_for
 from accel.plan.machine import Machine, describe
 from accel.plan.settings import Settings
+from accel.plan.values import flag
 from accel.rehearsal.full_size import measured_plan
 
 
@@ -37,7 +38,7 @@ def _measure(args: argparse.Namespace) -> int:
         raise SettingsError("Write it like: accel plan --for 64xH100 --script train.py, then its arguments.")
     if given := [*given_settings(args), *(name for name in ("nnodes", "hostfile") if getattr(args, name))]:
         raise SettingsError(
-            f"{flag_of(given[0])} does not go with --script, whose settings are those that it gives "
+            f"{flag(given[0])} does not go with --script, whose settings are those that it gives "
             "accel.prepare. The script's own flags come after its name."
         )
     data, text = measured_plan(args.hardware, args.script)

@@ -111,7 +111,7 @@ def test_what_the_file_leaves_out_is_as_in_deepspeed_but_for_clipping():
     config = {"train_micro_batch_size_per_gpu": 3, "optimizer": {"type": "adam"}}
     made = plan(cards("2xA100"), defaults=COMMAND, deepspeed_config=config)
     assert (made.batch, made.precision, made.weight_decay, made.clip) == (6, "fp32", 0, 0)
-    assert made.schedule.rate(1) == made.schedule.rate(20) == 1e-3
+    assert made.schedule.learning_rate(1) == made.schedule.learning_rate(20) == 1e-3
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_the_same_file_on_other_engines(machine, engine, expected):
 
 def test_flags_win_over_the_files_layout_and_scheduler():
     made = plan(cards("2xV100"), deepspeed_config=FULL, zero=0, schedule="constant", lr=1.0)
-    assert (made.zero, made.offload, made.schedule.rate(1)) == (0, "none", 0.2)
+    assert (made.zero, made.offload, made.schedule.learning_rate(1)) == (0, "none", 0.2)
     made = plan(cards("2xV100"), deepspeed_config={"zero_optimization": {"stage": 1}}, offload="all")
     assert (made.zero, made.offload) == (3, "all")
 
@@ -194,7 +194,7 @@ def test_any_damage_to_a_config_is_refused_or_planned(path, value):
     with contextlib.suppress(SettingsError):
         made = plan(cards("2xV100"), defaults=COMMAND, deepspeed_config=config)
         assert "auto" not in json.dumps(made.passed_on, allow_nan=False)
-        assert made.schedule.rate(3) >= 0
+        assert made.schedule.learning_rate(3) >= 0
 
 
 @pytest.mark.parametrize(

@@ -67,4 +67,4 @@ def test_rate_for_rate(schedulers, kind, params):
 def test_an_automatic_warm_up_of_zero_is_none():
     params = dict.fromkeys(("warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"), "auto")
     made = plan(deepspeed_config={"scheduler": {"type": "WarmupDecayLR", "params": params}}, lr=1.0, steps=10)
-    assert [made.schedule.rate(update) for update in (1, 2, 7, 12)] == [1, 1, 0.5, 0]
+    assert [made.schedule.learning_rate(update) for update in (1, 2, 7, 12)] == [1, 1, 0.5, 0]

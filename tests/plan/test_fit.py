@@ -2,10 +2,7 @@ import re
 
 import pytest
 
-from accel.backends.cpu import block
 from accel.errors import SettingsError
-from accel.ops import chunked_loss
-from accel.plan.fit.activations import DEVICE_CHUNK, HOST_CHUNK, LEAN_FROM
 from accel.plan.hardware import machine_for
 from accel.plan.memory import check_fits, out_of_memory_advice
 from accel.plan.shape import ModelShape
@@ -108,11 +105,6 @@ def test_it_says_how_many_devices_are_needed():
 def test_a_huge_model_on_a_cpu_is_refused_with_its_need():
     with pytest.raises(SettingsError, match=r"need about 7\.\d TB .* each has 16\.0 GB.*--for"):
         check_fits(plan(cpu(), GPT_454B, batch=8))
-
-
-def test_the_estimate_knows_the_chunks_of_the_loss():
-    assert (HOST_CHUNK, DEVICE_CHUNK) == (chunked_loss.HOST_CHUNK, chunked_loss.DEVICE_CHUNK)
-    assert LEAN_FROM == block.LEAN_FROM
 
 
 def test_ranks_on_a_cpu_share_its_memory():

@@ -178,7 +178,7 @@ def test_without_a_batch_the_rows_decide():
 def test_the_schedule_does_not_depend_on_the_ranks():
     asked = {"steps": 100, "warmup": 10, "schedule": "linear", "lr": 1.0, "min_lr": 0.1}
     for ranks in (1, 4):
-        rate = plan(cpu(ranks), **asked).schedule.rate
+        rate = plan(cpu(ranks), **asked).schedule.learning_rate
         assert [rate(update) for update in (5, 10, 56, 101)] == pytest.approx([0.5, 1.0, 0.55, 0.1])
 
 

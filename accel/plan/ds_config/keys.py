@@ -22,8 +22,7 @@ REFUSED = {
         "elasticity graph_harvesting curriculum_learning progressive_layer_drop",
     )
     | _each(_ABSENT, "data_efficiency weight_quantization expert_parallel hybrid_engine"),
-    "zero_optimization": _each(_DROPPED, "mics_shard_size mics_hierarchical_params_gather zeropp_loco_param")
-    | _each(_ABSENT, "zenflow reflow"),
+    "zero_optimization": _each(_DROPPED, "zeropp_loco_param") | _each(_ABSENT, "zenflow reflow"),
     "optimizer.params": _each(_ABSENT, "amsgrad eps_inside_sqrt")
     | _each("DeepSpeed rejects it too, in favour of the top-level gradient_clipping", "max_grad_norm"),
 }
@@ -60,7 +59,7 @@ NO_EFFECT = {
         "the plan picks the kernel; see --optimizer-kernel", "torch_adam fused foreach set_grad_none"
     )
     | _each(_MASTERS, "fp32_optimizer_states"),
-    "scheduler.params": _each("--resume restores the schedule's position", "last_batch_iteration")
+    "scheduler.params": _each("a checkpoint restores the schedule's position", "last_batch_iteration")
     | _each("momentum is not cycled", "cycle_min_mom cycle_max_mom decay_mom_rate"),
     "zero_optimization": _each(
         _CHECKPOINTS,
@@ -75,6 +74,7 @@ NO_EFFECT = {
     )
     | _each(
         _INTERNAL,
+        "mics_hierarchical_params_gather "
         "sub_group_size compute_grad_norm retain_gpu_grad_partition_until_step ignore_unused_parameters "
         "legacy_stage1 parameter_alignment override_module_apply log_trace_cache_warnings "
         "enable_sanity_checks save_muon_momentum_buffer_in_memory leaf_module cpu_offload_use_pin_memory",

@@ -1,8 +1,13 @@
 """A DeepSpeed config's optimizer and scheduler."""
 
+from typing import TYPE_CHECKING
+
 from accel.errors import SettingsError, suggest
 from accel.plan.ds_config.section import AUTO, Section
-from accel.plan.values import shown
+from accel.plan.values import Limits, shown
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 _OPTIMIZERS = ("Adam", "AdamW", "Lamb")
 _DROPPED_OPTIMIZERS = {"onebitadam": "Adam", "zerooneadam": "Adam", "onebitlamb": "Lamb"}
@@ -28,7 +33,7 @@ def read_optimizer(section: Section) -> None:
         )
     kind = _type_of(section, _OPTIMIZERS)
     with section.section("params") as params:
-        rule, default_decay = kind.lower(), 0.0
+        optimizer, default_decay = kind.lower(), 0.0
         if kind == "Lamb":
             params.honour("min_coeff", "min_coeff", 0.01)
             params.honour("max_coeff", "max_coeff", 10.0)
@@ -36,10 +41,10 @@ def read_optimizer(section: Section) -> None:
             coupled = params.get("adam_w_mode", bool) is False
             if coupled and kind == "AdamW":
                 params.ignore("adam_w_mode", "the type AdamW always decouples the decay")
-            rule = "adam" if coupled and kind == "Adam" else "adamw"
-            if rule == "adamw" and params.content.get("torch_adam") is True:
+            optimizer = "adam" if coupled and kind == "Adam" else "adamw"
+            if optimizer == "adamw" and params.content.get("torch_adam") is True:
                 default_decay = 0.01  # That of torch.optim.AdamW.
-        section.assign("type", "optimizer", rule)
+        section.assign("type", "optimizer", optimizer)
         params.honour("lr", "lr", 1e-3)
         params.honour("betas", "betas", (0.9, 0.999))
         params.honour("eps", "eps")
@@ -63,14 +68,16 @@ def read_scheduler(section: Section) -> None:
         if config.scheduler == "OneCycle":
             _read_one_cycle(params)
         elif config.scheduler == "LRRangeTest":
-            _own_rate(params, "lr_range_test_min_lr", 1e-3)
+            _overriding_lr(params, "lr_range_test_min_lr", 1e-3)
             _option(params, "lr_range_test_step_size", int, least=1)
             _option(params, "lr_range_test_step_rate", float, least=0)
             _option(params, "lr_range_test_staircase", bool)
         else:
             _read_warmup(params, config.scheduler)
     if optimizer_lr and optimizer_lr[0] != config.values["lr"][0]:
-        config.no_effect[optimizer_lr[1]] = f"{config.scheduler} sets the rate, as it does in DeepSpeed"
+        config.no_effect[optimizer_lr[1]] = (
+            f"{config.scheduler} sets the learning rate, as it does in DeepSpeed"
+        )
 
 
 def _read_warmup(params: Section, scheduler: str) -> None:
@@ -88,7 +95,7 @@ def _read_warmup(params: Section, scheduler: str) -> None:
     if scheduler == "WarmupLR":
         params.honour("warmup_max_lr", "lr")
     else:
-        _own_rate(params, "warmup_max_lr", 1e-3)
+        _overriding_lr(params, "warmup_max_lr", 1e-3)
 
 
 def _read_one_cycle(params: Section) -> None:
@@ -112,15 +119,15 @@ def _read_one_cycle(params: Section) -> None:
         _option(params, name, int, least=0)
 
 
-def _own_rate(params: Section, name: str, default: float) -> None:
-    """A rate whose default in DeepSpeed overrides even a rate that the optimizer names."""
+def _overriding_lr(params: Section, name: str, default: float) -> None:
+    """A scheduler's learning rate. In DeepSpeed even its default overrides the optimizer's."""
     params.honour(name, "lr", default)
     if params.raw(name) is None and "lr" in params.config.values:
         params.config.values["lr"] = (default, f"DeepSpeed's default for {params.key(name)}")
 
 
-def _option(params: Section, name: str, kind: type, **rules: object) -> None:
-    value = params.get(name, kind, **rules)
+def _option(params: Section, name: str, kind: type, **limits: "Unpack[Limits]") -> None:
+    value = params.get(name, kind, **limits)
     if value is not None and value is not AUTO:
         params.config.scheduler_options[name] = value
 

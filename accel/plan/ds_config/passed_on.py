@@ -5,6 +5,7 @@ from typing import Any
 
 from accel.plan.draft import Draft
 from accel.plan.ds_config.section import AUTO
+from accel.plan.engines import DEEPSPEED
 from accel.plan.plan import Choice
 from accel.plan.shape import ModelShape
 
@@ -18,16 +19,16 @@ def choose_passed_on(draft: Draft) -> dict[str, Choice]:
     config = draft.request.deepspeed
     if config is None:
         return {}
-    idle, chosen = dict(config.no_effect), {}
+    without_effect, chosen = dict(config.no_effect), {}
     for key, value in config.passed_on.items():
         name = key.rpartition(".")[2]
-        if problem := _why_idle(draft, key):
-            idle[key] = problem
+        if problem := _why_no_effect(draft, key):
+            without_effect[key] = problem
         elif value is AUTO and (automatic := _automatic(name, draft.shape)):
             chosen[key] = automatic
         elif value is AUTO:
-            idle[key] = '"auto" leaves it to the engine'
-        elif name in _ALLOCATED and draft.shape and value > draft.shape.parameters:
+            without_effect[key] = '"auto" leaves it to the engine'
+        elif name in _ALLOCATED and 0 < draft.shape.parameters < value:
             chosen[key] = Choice(
                 draft.shape.parameters, f"the whole model: the rest of {value:,} would stay empty"
             )
@@ -36,8 +37,8 @@ def choose_passed_on(draft: Draft) -> dict[str, Choice]:
     if _GATHER_BUCKET in chosen and chosen[_GATHER_BUCKET].value % 2:
         odd = chosen[_GATHER_BUCKET]
         chosen[_GATHER_BUCKET] = Choice(odd.value + 1, f"{odd.reason}; DeepSpeed needs it even")
-    for key, reason in idle.items():
-        draft.idle.setdefault(reason, []).append(f"{key} in {config.name}")
+    for key, reason in without_effect.items():
+        draft.without_effect.setdefault(reason, []).append(f"{key} in {config.name}")
     return chosen
 
 
@@ -59,10 +60,10 @@ def nested(choices: dict[str, Choice]) -> dict[str, Any]:
     return config
 
 
-def _why_idle(draft: Draft, key: str) -> str | None:
+def _why_no_effect(draft: Draft, key: str) -> str | None:
     settings = draft.settings
-    if settings.engine != "deepspeed":
-        return f"the engine is {settings.engine}, not deepspeed"
+    if draft.engine is not DEEPSPEED:
+        return f"the engine is {settings.engine}, not {DEEPSPEED.name}"
     if key.startswith("zero_optimization.") and (
         not settings.zero or (".stage3_" in key and settings.zero < 3)
     ):
@@ -75,9 +76,9 @@ def _why_idle(draft: Draft, key: str) -> str | None:
     return None
 
 
-def _automatic(name: str, shape: ModelShape | None) -> Choice | None:
+def _automatic(name: str, shape: ModelShape) -> Choice | None:
     """Hugging Face's rules, which size these from the model's width."""
-    if shape is None:
+    if not shape.parameters:
         return None
     width = shape.architecture.hidden if shape.architecture else max(1, math.isqrt(shape.largest_tensor))
     sizes = {

@@ -1,8 +1,7 @@
-"""From a DeepSpeed config to settings. Every key is honoured, passed on, named as idle, or refused."""
+"""From a DeepSpeed config to settings. Every key is honoured, passed on, named as having no effect, or refused."""
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from accel.errors import SettingsError
 from accel.plan.ds_config.keys import PASSED_SIZES, PASSED_SWITCHES
@@ -16,7 +15,7 @@ _DTYPE_NAMES = {
 }
 
 
-def read_deepspeed_config(source: str | Mapping[str, Any]) -> DeepSpeedConfig:
+def read_deepspeed_config(source: str | Mapping[str, object]) -> DeepSpeedConfig:
     config = DeepSpeedConfig(Path(source).name if isinstance(source, str) else "the DeepSpeed config")
     top = Section(config, "", read_json(source) if isinstance(source, str) else source)
     _read_batch(top)
@@ -55,7 +54,7 @@ def _read_batch(top: Section) -> None:
 
 
 def _read_precision(top: Section) -> None:
-    switches: dict[str, tuple[Any, str | None]] = {}
+    switches: dict[str, tuple[object, str | None]] = {}
     with top.section("fp16") as fp16:
         switches[fp16.key("enabled")] = (fp16.get("enabled", bool), "fp16")
         fp16.honour("loss_scale", "loss_scale")
@@ -89,6 +88,12 @@ def _read_precision(top: Section) -> None:
 
 def _read_zero(zero: Section) -> None:
     zero.honour("stage", "zero")
+    if zero.raw("mics_shard_size") in (-1, 0):
+        zero.ignore("mics_shard_size", "it is switched off")
+    elif zero.raw("stage") in (0, 1, 2):
+        zero.ignore("mics_shard_size", "MiCS belongs to ZeRO stage 3")
+    else:
+        zero.honour("mics_shard_size", "shards")
     for name in PASSED_SWITCHES:
         zero.pass_on(name, bool)
     for name in PASSED_SIZES:
@@ -124,7 +129,8 @@ def _read_trackers(top: Section) -> None:
     ):
         with top.section(name) as tracker:
             enabled = tracker.get("enabled", bool) is True
-            trackers += [name] * enabled
+            if enabled:
+                trackers.append(name)
             for key, setting in keys.items():
                 if enabled and tracker.raw(key):
                     tracker.honour(key, setting)

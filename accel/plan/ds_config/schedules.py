@@ -1,4 +1,4 @@
-"""DeepSpeed's schedulers, rate for rate.
+"""DeepSpeed's schedulers, with the same learning rate at every update.
 
 DeepSpeed steps its scheduler after each update and starts it at -1, so update 1 sees position -1.
 """
@@ -11,11 +11,11 @@ from accel.plan.schedule import Schedule
 
 @dataclass(frozen=True)
 class WarmupLR(Schedule):
-    """WarmupLR, and WarmupDecayLR where `kind` is linear. `min_lr` is the first rate and the last."""
+    """WarmupLR, and WarmupDecayLR where `kind` is linear. `min_lr` is the first learning rate and the last."""
 
     warmup_type: str = "log"
 
-    def rate(self, update: int) -> float:
+    def learning_rate(self, update: int) -> float:
         position = update - 2
         share = self._warm_share(position)
         if share is None and self.kind == "linear" and self.steps is not None:
@@ -44,11 +44,11 @@ class WarmupLR(Schedule):
 class WarmupCosineLR(WarmupLR):
     warmup_min_ratio: float = 0.0
 
-    def rate_from(self, peak: float, update: int) -> float:
-        # Its last rate is a ratio of the peak.
-        return self.rate(update) * (1 if peak == self.lr or not self.lr else peak / self.lr)
+    def group_learning_rate(self, peak: float, update: int) -> float:
+        # Its last learning rate is a ratio of the peak.
+        return self.learning_rate(update) * (1 if peak == self.lr or not self.lr else peak / self.lr)
 
-    def rate(self, update: int) -> float:
+    def learning_rate(self, update: int) -> float:
         position = update - 2
         share = self._warm_share(position)
         if share is not None:
@@ -70,7 +70,7 @@ class OneCycle(Schedule):
     cycle_second_stair_count: int | None = None
     decay_step_size: int = 0
 
-    def rate(self, update: int) -> float:
+    def learning_rate(self, update: int) -> float:
         done, rise = update - 1, self.cycle_first_step_size
         fall = rise if self.cycle_second_step_size is None else self.cycle_second_step_size
         if done >= rise + fall:
@@ -90,7 +90,7 @@ class LRRangeTest(Schedule):
     lr_range_test_step_rate: float = 1.0
     lr_range_test_staircase: bool = False
 
-    def rate(self, update: int) -> float:
+    def learning_rate(self, update: int) -> float:
         intervals = (update - 1) / self.lr_range_test_step_size
         if self.lr_range_test_staircase:
             intervals = math.floor(intervals)

@@ -6,11 +6,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from accel.errors import SettingsError, suggest
 from accel.plan.ds_config.keys import NO_EFFECT, PASSED_SIZES, PASSED_SWITCHES, REFUSED
-from accel.plan.values import checked, scalar, shown
+from accel.plan.values import Limits, checked, scalar, shown
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 AUTO = "auto"
 
@@ -20,25 +23,25 @@ class DeepSpeedConfig:
     """What one config says. Keys are dotted paths."""
 
     name: str
-    # Setting to (value, key).
+    # For each setting, its value and the key that gave it.
     values: dict[str, tuple[Any, str]] = field(default_factory=dict)
-    # Setting to (value, reason): what DeepSpeed would do where the file is silent.
+    # For each setting that the file leaves out, what DeepSpeed would do and why.
     implied: dict[str, tuple[Any, str]] = field(default_factory=dict)
-    # Setting to the key that is "auto".
+    # For each setting, its key if that is "auto".
     automatic: dict[str, str] = field(default_factory=dict)
     scheduler: str | None = None
     # The scheduler's parameters that are no setting.
     scheduler_options: dict[str, Any] = field(default_factory=dict)
-    # Key to value, which may be "auto".
+    # The keys for DeepSpeed itself, with their values, which may be "auto".
     passed_on: dict[str, Any] = field(default_factory=dict)
-    # Key to reason.
+    # The keys that have no effect, with the reasons.
     no_effect: dict[str, str] = field(default_factory=dict)
 
 
 class Section:
     """One object of the config. Reading a key accounts for it, and `close` deals with the others."""
 
-    def __init__(self, config: DeepSpeedConfig, path: str, content: Any) -> None:
+    def __init__(self, config: DeepSpeedConfig, path: str, content: object) -> None:
         if not isinstance(content, Mapping):
             raise SettingsError(f"{path} in {config.name} takes an object in {{ }}, not {shown(content)}.")
         self.config = config
@@ -52,17 +55,17 @@ class Section:
     def label(self, name: str) -> str:
         return f"{self.key(name)} in {self.config.name}"
 
-    def raw(self, name: str) -> Any:
+    def raw(self, name: str) -> object:
         self._read.add(name)
         value = self.content.get(name)
         return AUTO if isinstance(value, str) and value.strip().lower() == AUTO else value
 
-    def get(self, name: str, kind: type, **rules: Any) -> Any:
+    def get(self, name: str, kind: type, **limits: Unpack[Limits]) -> object:
         """The checked value, or AUTO, or None where the key is absent."""
         value = self.raw(name)
-        return value if value is None or value is AUTO else scalar(kind, value, self.label(name), rules)
+        return value if value is None or value is AUTO else scalar(kind, value, self.label(name), limits)
 
-    def honour(self, name: str, setting: str, otherwise: Any = None) -> None:
+    def honour(self, name: str, setting: str, otherwise: object = None) -> None:
         """Read a key into a setting. `otherwise` is DeepSpeed's default."""
         value = self.raw(name)
         if value is AUTO:
@@ -74,14 +77,14 @@ class Section:
                 setting, otherwise, f"DeepSpeed's default, as {self.config.name} has no {self.key(name)}"
             )
 
-    def assign(self, name: str, setting: str, value: Any) -> None:
+    def assign(self, name: str, setting: str, value: object) -> None:
         self.config.values[setting] = (value, self.key(name))
 
-    def imply(self, setting: str, value: Any, reason: str) -> None:
+    def imply(self, setting: str, value: object, reason: str) -> None:
         self.config.implied[setting] = (value, reason)
 
-    def pass_on(self, name: str, kind: type, **rules: Any) -> None:
-        if (value := self.get(name, kind, **rules)) is not None:
+    def pass_on(self, name: str, kind: type, **limits: Unpack[Limits]) -> None:
+        if (value := self.get(name, kind, **limits)) is not None:
             self.config.passed_on[self.key(name)] = value
 
     def ignore(self, name: str, reason: str) -> None:

@@ -1,22 +1,16 @@
 """What one micro-batch keeps for its backward pass, and what it needs only for a moment."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
-from accel.backends.capabilities import Capabilities
-from accel.plan.settings import Settings
-from accel.plan.shape import Architecture
-
-# The most logits that the loss holds at once.
-HOST_CHUNK = 2**25
-DEVICE_CHUNK = 2**27
-_MASKED_SHARE = 0.15
-# Tokens times the MLP's width, from which a whole-block kernel recomputes its norms and activation.
-LEAN_FROM = 2**21
+from accel.backends.sizes import DEVICE_CHUNK, HOST_CHUNK, LEAN_FROM
+from accel.plan.fit.job import Job
+from accel.plan.shape import MASKED_SHARE, Architecture
 
 
 @dataclass(frozen=True)
 class Activations:
-    """Bytes on one rank, for one micro-batch of full rows."""
+    """Bytes on one rank, for one micro-batch of full-length samples."""
 
     # One hidden tensor, as it passes between blocks.
     hidden: float = 0
@@ -28,68 +22,116 @@ class Activations:
     loss: float = 0
 
 
-def activations(
-    model: Architecture, settings: Settings, capabilities: Capabilities, weight_size: int, frozen: bool
-) -> Activations:
-    tokens = (settings.micro_batch or 1) * model.seq_len
-    # Products are in the run's precision. Under autocast the residual stream stays fp32, like the weights.
-    product, residual = (4 if settings.precision == "fp32" else 2), weight_size
-    # The host's kernels take fp32 only.
-    fused = capabilities.fused_kernels if product == 4 or not capabilities.host_memory else frozenset()
-    fused_norm = "rms_norm" in capabilities.fused_kernels and (residual == 4 or not capabilities.host_memory)
-
-    hooked = (settings.engine, settings.zero) == ("deepspeed", 3) or settings.tensor_parallel > 1
-    layer_by_layer = hooked or model.dropout or settings.tile_linear > 1 or settings.compile
-    whole_block = "transformer_block" in fused and model.family in ("gpt2", "bert") and not layer_by_layer
-    # A whole-block kernel keeps the same tensors whatever is trained.
-    frozen &= not whole_block
-
-    # Bytes for each token. A linear layer keeps its input only to find its weight's gradient.
-    split, kept_input = settings.tensor_parallel, product * (not frozen)
-    width, keys, inner = model.hidden, model.hidden * model.kv_heads // model.heads, model.mlp / split
-    norm = residual * width
-    if model.gated_mlp and not fused_norm:
-        norm = (4 + residual * (not frozen)) * width
-    # NeoX's two norms read one tensor. Under autocast, each layer that reads a norm casts its own copy.
-    norms = norm * (1 if model.family == "neox" else 2)
-    inputs = kept_input * width * (3 if model.gated_mlp and residual != product else 2)
-    attention = (product * (width + 2 * keys) + kept_input * width) / split
-    if model.family in ("neox", "internlm"):
-        # Rotated queries and keys. In the plain form their layout also costs a copy of the output.
-        attention += product * (width + keys + width * ("rotary" not in fused)) / split
-    mlp = (product * ((2 if "swiglu" in fused else 3) if model.gated_mlp else 1) + kept_input) * inner
-    backward = product * inner * ((2 if model.gated_mlp else 1) + frozen)
-    if settings.tile_linear > 1:
-        mlp, backward = 0, (mlp + backward) / settings.tile_linear + residual * width
-    dropout = 0.0
-    if model.dropout:
-        dropout = 2 * width * (product if capabilities.host_memory else 1)
-        # On the host, attention with dropout keeps its scores, their mask and the product.
-        dropout += 3 * 4 * model.heads * model.seq_len / split * capabilities.host_memory
-
-    is_bert = model.family == "bert"
-    recomputed = 0.0
-    if whole_block and tokens * model.mlp >= LEAN_FROM:
-        recomputed = 4 * (inner + width * (1 if is_bert else 2))
-    predicted = tokens * (_MASKED_SHARE if is_bert else 1) * model.vocabulary_head
+def activations(job: Job, frozen: bool) -> Activations:
+    """Nothing for a model without an architecture. `frozen` says that the matrices are not trained."""
+    model = job.shape.architecture
+    if model is None:
+        return Activations()
+    if model.family in ("gpt2", "neox", "internlm", "bert"):
+        model = replace(
+            model,
+            rotary=model.family in ("neox", "internlm"),
+            parallel_residual=model.family == "neox",
+            bidirectional=model.family == "bert",
+            block_kernel=model.family in ("gpt2", "bert"),
+        )
+    tokens = (job.settings.micro_batch or 1) * model.seq_len
+    token = _Token(job, model, frozen)
+    saved_by_mlp, mlp_backward = token.mlp()
+    recomputed = token.recomputed() if tokens * model.mlp >= LEAN_FROM else 0
+    saved = token.norms_and_inputs() + token.attention() + saved_by_mlp + token.dropout() - recomputed
+    predicted = tokens * (MASKED_SHARE if model.bidirectional else 1) if model.vocabulary_head else 0
     return Activations(
-        hidden=tokens * residual * width,
-        block=tokens * (norms + inputs + attention + mlp + dropout - recomputed),
-        head=predicted * (norm + 2 * residual * width + 2 * product * width * is_bert),
-        block_backward=tokens * (backward + residual * width + recomputed),
-        loss=_loss(model, settings, capabilities, predicted, weight_size) if predicted else 0,
+        hidden=tokens * token.residual,
+        block=tokens * saved,
+        head=predicted * token.head(),
+        block_backward=tokens * (mlp_backward + token.residual + recomputed),
+        loss=_loss(job, model, predicted) if predicted else 0,
     )
 
 
-def _loss(
-    model: Architecture, settings: Settings, capabilities: Capabilities, rows: float, weight_size: int
-) -> float:
-    half, split = settings.precision != "fp32", settings.tensor_parallel
-    table = model.vocab * model.hidden / split
-    cast_weight = 2 * table * (half and weight_size == 4)
-    if split > 1:
-        # A split vocabulary has whole fp32 logits, and their backward pass holds four such tensors.
-        return 4 * 4 * rows * model.vocab / split + cast_weight
-    most = max(1, (HOST_CHUNK if capabilities.host_memory else DEVICE_CHUNK) // model.vocab)
-    chunk = rows / -(-rows // most) * model.vocab
+class _Token:
+    """Bytes that each part of a block saves for one token."""
+
+    def __init__(self, job: Job, model: Architecture, frozen: bool) -> None:
+        settings = job.settings
+        self._job, self._model = job, model
+        # Matmuls are in the run's precision. Under autocast the residual stream stays fp32, like the weights.
+        self._size = job.compute_size
+        self.residual = job.weight_size * model.hidden
+        self._inner = model.mlp / job.mesh.tensor
+        hooked = (job.on_zero and settings.zero == 3) or job.mesh.tensor > 1
+        layer_by_layer = hooked or model.dropout or settings.tile_linear > 1 or settings.compile
+        self._whole_block = model.block_kernel and self._has("transformer_block") and not layer_by_layer
+        # A whole-block kernel keeps the same tensors whatever is trained.
+        self._frozen = frozen and not self._whole_block
+        # A linear layer keeps its input only to find its weight's gradient.
+        self._input_size = 0 if self._frozen else self._size
+
+    def _has(self, kernel: str, size: int | None = None) -> bool:
+        """Whether the backend's kernel runs on numbers of this size. The host's take fp32 only."""
+        settings, capabilities = self._job.settings, self._job.capabilities
+        in_use = settings.kernels and (self._model.own_layers or settings.fuse)
+        takes_size = (size or self._size) == 4 or not capabilities.host_memory
+        return bool(in_use) and takes_size and kernel in capabilities.fused_kernels
+
+    def _norm(self) -> float:
+        if self._model.gated_mlp and not self._has("rms_norm", self._job.weight_size):
+            # The plain form keeps its input in fp32, and its result for the weight's gradient.
+            return 4 * self._model.hidden + (0 if self._frozen else self.residual)
+        return self.residual
+
+    def norms_and_inputs(self) -> float:
+        model = self._model
+        # Under autocast, each layer that reads a norm casts its own copy.
+        copies = 3 if model.gated_mlp and self._job.weight_size != self._size else 2
+        return self._norm() * (1 if model.parallel_residual else 2) + copies * self._input_size * model.hidden
+
+    def attention(self) -> float:
+        model = self._model
+        head_size = model.head_size or model.hidden // model.heads
+        queries, keys = model.heads * head_size, model.kv_heads * head_size
+        saved = self._size * (queries + 2 * keys) + self._input_size * queries
+        if model.rotary:
+            saved += self._size * (queries + keys)
+        if model.rotary and not self._has("rotary"):
+            # The plain form's layout also costs a copy of the output.
+            saved += self._size * queries
+        return saved / self._job.mesh.tensor
+
+    def mlp(self) -> tuple[float, float]:
+        """What is saved, and what the backward pass needs besides."""
+        kept, gradients = ((2 if self._has("swiglu") else 3), 2) if self._model.gated_mlp else (1, 1)
+        saved = (self._size * kept + self._input_size) * self._inner
+        backward = self._size * (gradients + 1 if self._frozen else gradients) * self._inner
+        tiles = self._job.settings.tile_linear
+        return (saved, backward) if tiles == 1 else (0, (saved + backward) / tiles + self.residual)
+
+    def dropout(self) -> float:
+        model = self._model
+        if not model.dropout:
+            return 0
+        if not self._job.capabilities.host_memory:
+            return 2 * model.hidden
+        # On the host a mask is not one byte, and attention keeps its scores, their mask and their product.
+        return 2 * model.hidden * self._size + 3 * 4 * model.heads * model.seq_len / self._job.mesh.tensor
+
+    def recomputed(self) -> float:
+        """What a whole-block kernel recomputes in place of saving it, once the micro-batch is large."""
+        norms = 1 if self._model.bidirectional else 2
+        return 4 * (self._inner + norms * self._model.hidden) if self._whole_block else 0
+
+    def head(self) -> float:
+        dense = 2 * self._size * self._model.hidden if self._model.bidirectional else 0
+        return self._norm() + 2 * self.residual + dense
+
+
+def _loss(job: Job, model: Architecture, tokens: float) -> float:
+    half, tensor = job.compute_size == 2, job.mesh.tensor
+    table = model.vocab * model.hidden / tensor
+    cast_weight = 2 * table if half and job.weight_size == 4 else 0
+    if tensor > 1:
+        return 4 * 4 * tokens * model.vocab / tensor + cast_weight
+    most = max(1, (HOST_CHUNK if job.capabilities.host_memory else DEVICE_CHUNK) // model.vocab)
+    chunk = tokens / math.ceil(tokens / most) * model.vocab
     return 2 * chunk + max(4 * chunk, 2 * table) + cast_weight if half else 4 * chunk

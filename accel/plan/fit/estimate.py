@@ -1,17 +1,14 @@
 """The tensor memory of the fullest device during a step."""
 
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, replace
 
 from accel.backends.reporting import format_bytes
-from accel.plan.fit.activations import Activations, activations
-from accel.plan.fit.share import Share, shares
+from accel.plan.fit.activations import activations
+from accel.plan.fit.job import Job
+from accel.plan.fit.share import Share
 from accel.plan.fit.state import model_state
 from accel.plan.fit.traffic import traffic
 from accel.plan.layout import pipeline_rounds
-from accel.plan.machine import Machine
-from accel.plan.settings import Settings
-from accel.plan.shape import ModelShape
 
 # The planner leaves this much for the device's runtime, fragmentation and its own error.
 HEADROOM = 0.1
@@ -48,7 +45,7 @@ class Memory:
             self.peak <= (1 - HEADROOM) * self.capacity and self.host <= (1 - HEADROOM) * self.host_capacity
         )
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, int | bool]:
         return {**asdict(self), "fits": self.fits}
 
     def lines(self) -> list[str]:
@@ -64,56 +61,51 @@ class Memory:
         return [f"memory on {how}", *lines]
 
 
-def estimate(settings: Settings, machine: Machine, shape: ModelShape, reduce_bucket: int | None) -> Memory:
-    """For settings with no "auto" left. A model that is not accel's own has no activations here."""
-    sent = round(traffic(settings, machine, shape).between_devices)
-    stages = (
-        _on_rank(settings, machine, shape, share, reduce_bucket, sent) for share in shares(settings, shape)
-    )
-    return max(stages, key=lambda memory: memory.peak)
+def estimate(job: Job) -> Memory:
+    """For a model without an architecture, activations and their traffic are left out."""
+    model = job.shape.architecture
+    hidden = model.seq_len * model.hidden if model else 0
+    sent = round(max(traffic(job, share, hidden).between_devices for share in job.shares))
+    stages = [_on_rank(job, share, sent) for share in job.shares]
+    fullest = max(stages, key=lambda memory: memory.peak)
+    return replace(fullest, host=max(memory.host for memory in stages))
 
 
-def _on_rank(
-    settings: Settings,
-    machine: Machine,
-    shape: ModelShape,
-    share: Share,
-    reduce_bucket: int | None,
-    sent: int,
-) -> Memory:
-    model, capabilities, passes = shape.architecture, machine.capabilities, settings.accumulation or 1
-    state = model_state(settings, machine, share, reduce_bucket)
-    size, trains = state.weight_size, shape.trainable > shape.parameters / 2
-    step = activations(model, settings, capabilities, size, frozen=not trains) if model else Activations()
+def _on_rank(job: Job, share: Share, sent: int) -> Memory:
+    settings, shape, model, size = job.settings, job.shape, job.shape.architecture, job.weight_size
+    trains = shape.trainable > shape.parameters / 2
+    state, step = model_state(job, share), activations(job, frozen=not trains)
 
     # Autocast keeps a half copy of each weight that a block has used.
-    casts = 2 * share.block * (settings.precision != "fp32" and size == 4 and settings.tile_linear == 1)
+    casts = 2 * share.block if model and size > job.compute_size and settings.tile_linear == 1 else 0
     block, recomputed = step.block + casts, settings.checkpoint_activations
     waiting = share.depth * share.blocks
     saved = waiting * (step.hidden if recomputed else step.block)
-    kept, host = saved + waiting * casts * (not recomputed), state.host
-    if settings.offload_activations and not capabilities.host_memory:
+    kept, host = saved if recomputed else waiting * block, state.host
+    if settings.offload_activations and not job.capabilities.host_memory:
         host, saved, kept, recomputed = host + kept, 0, 0, True
-    saved += share.last * step.head
+    saved += step.head if share.last else 0
 
     # Gradients of earlier micro-batches, which later ones add to.
-    earlier = state.gradients * (state.gradients_stay or passes > share.depth)
-    head_gradient = share.table * bool(model and model.vocabulary_head and share.last and trains)
+    earlier = state.gradients if state.gradients_stay or job.micro_batches > share.depth else 0
+    head_gradient = share.table if model and model.vocabulary_head and share.last and trains else 0
     # A tied head's gradient waits for the embedding's. An untied one becomes, or joins, its weight's own.
     tied = bool(model and model.tied and share.first and share.last)
-    head_waits = size * head_gradient * (tied or not earlier)
-    embedding_gradients = size * share.table * (share.first and trains) * (tied + bool(earlier))
-    block_gradients = size * share.block * trains
+    head_waits = size * head_gradient if tied or not earlier else 0
+    embedding_gradients = (
+        size * share.table * [tied, bool(earlier)].count(True) if share.first and trains else 0
+    )
+    block_gradients = size * share.block if trains else 0
     # The largest matrix is about a third of a block.
     backward = step.block_backward + block_gradients / 3 + state.in_backward
 
     # The peak comes at one of five moments. These are without the weights and the optimizer state.
-    links = step.hidden * _pipeline_buffers(settings, share)
+    links = step.hidden * _pipeline_buffers(job, share)
     passing = links + state.in_passes + state.gathered
-    chunked_gradient = 4 * head_gradient * (settings.tensor_parallel == 1)
-    loss = share.last * (step.head + step.loss) + chunked_gradient
+    chunked_gradient = 4 * head_gradient if settings.tensor_parallel == 1 else 0
+    loss = step.head + step.loss + chunked_gradient if share.last else 0
     at_loss = passing + earlier + kept + max(loss, state.in_gathering)
-    at_last_block = passing + earlier + kept + block * recomputed + head_waits + backward
+    at_last_block = passing + earlier + kept + (block if recomputed else 0) + head_waits + backward
     others_waiting = kept * (share.depth - 1) / share.depth
     so_far = earlier or state.gradients - block_gradients
     at_first_block = links + state.in_passes + so_far + others_waiting + block + backward
@@ -131,15 +123,15 @@ def _on_rank(
         activations=round(saved),
         temporaries=round(temporaries),
         peak=round(state.weights + state.optimizer + busiest),
-        capacity=machine.memory_per_rank,
-        host=round(host * machine.local_size),
-        host_capacity=machine.host_memory,
+        capacity=job.machine.memory_per_rank,
+        host=round(host * job.machine.local_size),
+        host_capacity=job.machine.host_memory,
         sent=sent,
     )
 
 
-def _pipeline_buffers(settings: Settings, share: Share) -> int:
+def _pipeline_buffers(job: Job, share: Share) -> int:
     """Hidden tensors: one from each neighbour for every micro-batch of a round, and those just sent."""
-    passes = max(settings.accumulation or 1, settings.pipeline)
-    in_round = -(-passes // pipeline_rounds(passes, settings.pipeline))
-    return (2 - share.first - share.last) * in_round + (share.depth + 1) * (not share.last)
+    passes = max(job.micro_batches, job.mesh.pipeline)
+    in_round = -(-passes // pipeline_rounds(passes, job.mesh.pipeline))
+    return share.neighbours * in_round + (0 if share.last else share.depth + 1)

@@ -2,15 +2,18 @@
 
 from dataclasses import dataclass, replace
 
+from accel.backends.optimizer_kernels import MULTI_TENSOR, optimizer_kernel
+from accel.backends.sizes import UPDATE_BUCKET
+from accel.plan.choose.precision import dtype_of
+from accel.plan.engines import DDP, DEEPSPEED
+from accel.plan.fit.job import Job
 from accel.plan.fit.share import Share
-from accel.plan.machine import Machine
-from accel.plan.settings import Settings
 
-# Elements that accel's multi-tensor optimizers update at once.
-_UPDATE_BUCKET = 2**24
 # DeepSpeed's defaults: stage 0 reduces this many elements at once, and stage 3 keeps about this many
 # weights gathered between the forward and the backward pass.
 _DEEPSPEED_CHUNK = 500_000_000
+# Bytes for each parameter.
+_FP32, _MOMENTS = 4, 8
 
 
 @dataclass(frozen=True)
@@ -20,8 +23,6 @@ class State:
     weights: float
     gradients: float
     optimizer: float
-    # Bytes of a weight as the model computes with it.
-    weight_size: int
     # Whether the gradients' memory stays allocated between steps.
     gradients_stay: bool = False
     # Whole weights that stay gathered from the end of the forward pass into the backward pass.
@@ -36,103 +37,123 @@ class State:
     host: float = 0
 
 
-def model_state(settings: Settings, machine: Machine, share: Share, reduce_bucket: int | None) -> State:
-    """`reduce_bucket` is a DeepSpeed config's, in elements."""
-    ranks = machine.world_size // (settings.pipeline * settings.tensor_parallel)
-    if settings.engine == "fsdp":
-        state = _fsdp(settings, machine, share, ranks)
-    elif settings.engine == "deepspeed" and settings.zero:
-        state = _zero(settings, machine, share, ranks, reduce_bucket or settings.bucket_mb * 2**20 / 4)
+def model_state(job: Job, share: Share) -> State:
+    if job.on_fsdp:
+        state, updated = _fsdp(job, share), share.trainable / job.mesh.shards
+    elif job.on_zero:
+        state, updated = _zero(job, share), share.trainable / job.mesh.data_parallel
     else:
-        state = _replicated(settings, machine, share, ranks)
-    if settings.offload in ("optimizer", "all") and not machine.capabilities.host_memory:
+        state, updated = _replicated(job, share), share.trainable
+    if job.settings.offloads_optimizer and not job.capabilities.host_memory:
         return state
-    updated = share.trainable / (ranks if settings.zero else 1)
-    return replace(state, in_update=state.in_update + _kernel_needs(settings, machine, share, updated))
+    return replace(state, in_update=state.in_update + _optimizer_temporaries(job, share, updated))
 
 
-def _replicated(settings: Settings, machine: Machine, share: Share, ranks: int) -> State:
-    """single, ddp, DeepSpeed's stage 0, and a split model."""
-    size = 2 if settings.precision == "fp16-master" else 4
-    gradients, widening = size * share.trainable, (4 - size) * (share.trainable + share.largest)
-    optimizer = (8 + 4 * (size < 4)) * share.trainable / (ranks if settings.zero else 1)
-    weights = size * share.parameters - (size - 2) * share.frozen_halves
-    state = State(weights, gradients, optimizer, size, in_update=widening)
-    whole_model = ranks == machine.world_size
-    if settings.engine in ("single", "model-parallel"):
-        return state
-    if settings.engine == "ddp" and whole_model and not settings.delay_allreduce:
-        # Until the last micro-batch, gradients add up outside the buckets.
-        doubled = gradients * ((settings.accumulation or 1) > 1)
-        return replace(
-            state, gradients_stay=True, in_passes=doubled, in_update=4 * (size < 4) * share.trainable
-        )
-    bucket = size * _DEEPSPEED_CHUNK if settings.engine == "deepspeed" else settings.bucket_mb * 2**20
-    # The next bucket is filled before the last one is let go.
-    flat = min(gradients, 2 * max(bucket, size * share.largest))
-    return replace(state, in_update=max(widening, flat) if whole_model else widening + flat)
+def _frozen_halves(job: Job, share: Share) -> float:
+    """How many of this rank's frozen parameters stay in half precision."""
+    halves = dict(job.shape.frozen_halves).get(dtype_of(job.settings.precision), 0)
+    return halves * share.parameters / max(1, job.shape.parameters)
 
 
-def _fsdp(settings: Settings, machine: Machine, share: Share, ranks: int) -> State:
-    size = 4 if settings.precision == "fp32" else 2
-    # A unit's whole gradients, their fp32 copy and its reduced part; gloo reduces a further whole copy.
-    reducing = size + 4 + (4 if machine.capabilities.collective_backend == "gloo" else 4 / ranks)
-    trains = share.trainable / share.parameters
+def _replicated(job: Job, share: Share) -> State:
+    """Every engine that shards nothing: each rank holds all of its share."""
+    settings, size = job.settings, job.weight_size
+    has_masters = size < _FP32
+    gradients = size * share.trainable
+    widening = (_FP32 - size) * (share.trainable + share.largest_tensor)
     state = State(
-        weights=(4 * share.parameters - 2 * share.frozen_halves) / ranks,
-        gradients=4 * share.trainable / ranks,
-        optimizer=8 * share.trainable / ranks,
-        weight_size=size,
+        weights=size * share.parameters - (size - 2) * _frozen_halves(job, share),
+        gradients=gradients,
+        optimizer=(_MOMENTS + (_FP32 if has_masters else 0)) * share.trainable,
+        in_update=widening,
+    )
+    if not job.engine.data_parallel:
+        return state
+    if job.engine is DDP and not settings.delay_allreduce:
+        return replace(
+            state,
+            gradients_stay=True,
+            # Until the last micro-batch, gradients add up outside the buckets.
+            in_passes=gradients if job.micro_batches > 1 else 0,
+            in_update=_FP32 * share.trainable if has_masters else 0,
+        )
+    bucket = size * _DEEPSPEED_CHUNK if job.engine is DEEPSPEED else settings.bucket_mb * 2**20
+    # The next bucket is filled before the last one is let go.
+    buckets = min(gradients, 2 * max(bucket, size * share.largest_tensor))
+    return replace(state, in_update=max(widening, buckets))
+
+
+def _fsdp(job: Job, share: Share) -> State:
+    size, shards = job.weight_size, job.mesh.shards
+    # A unit's whole gradients, their fp32 copy and its reduced part; gloo reduces a further whole copy.
+    reducing = size + 4 + (4 if job.capabilities.collective_backend == "gloo" else 4 / shards)
+    trains = share.trainable / max(1, share.parameters)
+    state = State(
+        weights=(_FP32 * share.parameters - 2 * _frozen_halves(job, share)) / shards,
+        gradients=_FP32 * share.trainable / shards,
+        optimizer=_MOMENTS * share.trainable / shards,
         in_passes=size * share.ends,
         in_backward=(2 * size + trains * size) * share.block,
         in_reduction=max((trains * reducing + size) * share.block, (trains * reducing - size) * share.ends),
     )
-    if settings.offload == "none" or machine.capabilities.host_memory:
+    if job.settings.offload == "none" or job.capabilities.host_memory:
         return state
     return replace(
         state, weights=0, gradients=0, optimizer=0, host=state.weights + state.gradients + state.optimizer
     )
 
 
-def _zero(settings: Settings, machine: Machine, share: Share, ranks: int, bucket_elements: float) -> State:
-    size, stage = (4 if settings.precision == "fp32" else 2), settings.zero
-    own, bucket = share.trainable / ranks, size * min(bucket_elements, share.parameters)
-    gathered = size * min(share.parameters, _DEEPSPEED_CHUNK + share.block + share.ends) * (stage == 3)
-    state = State(
-        weights=size * share.parameters / (ranks if stage == 3 else 1),
-        gradients=size * (share.trainable if stage == 1 else own),
-        # Stages 1 and 2 keep masters beside the weights even in fp32.
-        optimizer=(8 if stage == 3 and size == 4 else 12) * own,
-        weight_size=size,
-        gradients_stay=stage == 3,
-        in_passes=bucket * (stage == 3),
-        gathered=gathered,
-        in_gathering=min(gathered, bucket + size * share.block),
-        in_backward=size * share.block if stage == 3 else bucket,
-        in_reduction=bucket * (2 if stage == 2 else 1),
-        # The rank's gradients are flattened, and then widened to fp32.
-        in_update=(size + 4 * (size < 4)) * own,
-    )
-    if machine.capabilities.host_memory:
+def _zero(job: Job, share: Share) -> State:
+    settings, size, ranks = job.settings, job.weight_size, job.mesh.data_parallel
+    own = share.trainable / ranks
+    bucket = size * min(job.reduce_bucket or settings.bucket_mb * 2**20 / _FP32, share.parameters)
+    # The rank's gradients are flattened, and then widened to fp32.
+    in_update = (size + (_FP32 if size < _FP32 else 0)) * own
+    if settings.zero == 3:
+        gathered = size * min(share.parameters, _DEEPSPEED_CHUNK + share.block + share.ends)
+        state = State(
+            weights=size * share.parameters / ranks,
+            gradients=size * own,
+            optimizer=(_MOMENTS + (_FP32 if size < _FP32 else 0)) * own,
+            gradients_stay=True,
+            gathered=gathered,
+            in_gathering=min(gathered, bucket + size * share.block),
+            in_passes=bucket,
+            in_backward=size * share.block,
+            in_reduction=bucket,
+            in_update=in_update,
+        )
+    else:
+        state = State(
+            weights=size * share.parameters,
+            gradients=size * (share.trainable if settings.zero == 1 else own),
+            # These stages keep masters beside the weights even in fp32.
+            optimizer=(_MOMENTS + _FP32) * own,
+            in_backward=bucket,
+            in_reduction=bucket if settings.zero == 1 else 2 * bucket,
+            in_update=in_update,
+        )
+    if job.capabilities.host_memory:
         return state
-    if settings.offload in ("optimizer", "all"):
-        kept = state.gradients * (stage == 1)
-        state = replace(state, gradients=kept, optimizer=0, in_update=0, host=(12 + 4 + size) * own)
-    if settings.offload in ("parameters", "all"):
+    if settings.offloads_optimizer:
+        kept = state.gradients if settings.zero == 1 else 0
+        # The host holds the masters, the moments, and the gradients in both formats.
+        host = (_FP32 + _MOMENTS + _FP32 + size) * own
+        state = replace(state, gradients=kept, optimizer=0, in_update=0, host=host)
+    if settings.offloads_parameters:
         state = replace(state, weights=0, host=state.host + state.weights)
     return state
 
 
-def _kernel_needs(settings: Settings, machine: Machine, share: Share, updated: float) -> float:
-    """The optimizer's own temporaries, when it updates this many parameters."""
-    if settings.optimizer_kernel == "npu-fused":
-        return 12 * updated
-    if settings.optimizer_kernel != "multi-tensor":
-        return 0
-    bucket = 4 * min(updated, _UPDATE_BUCKET + share.largest)
-    if settings.optimizer != "lamb":
-        return bucket * (3 if settings.optimizer == "bert-adam" else 1 + (settings.optimizer == "adam"))
-    if "lamb_direction" in machine.capabilities.fused_kernels:
+def _optimizer_temporaries(job: Job, share: Share, updated: float) -> float:
+    """What the optimizer's kernel needs in order to update this many parameters."""
+    optimizer, kernel = job.settings.optimizer, optimizer_kernel(job.settings.optimizer_kernel)
+    if kernel is not MULTI_TENSOR:
+        return kernel.temporaries * updated
+    bucket = _FP32 * min(updated, UPDATE_BUCKET + share.largest_tensor)
+    if optimizer != "lamb":
+        return bucket * {"adam": 2, "bert-adam": 3}.get(str(optimizer), 1)
+    if "lamb_direction" in job.capabilities.fused_kernels:
         return 0
     # Shards keep every direction until their norms have been summed.
-    return bucket + (4 * updated if updated < share.trainable else bucket)
+    return bucket + (_FP32 * updated if updated < share.trainable else bucket)

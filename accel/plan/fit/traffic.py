@@ -1,84 +1,78 @@
-"""What a step sends, and a rough cost by which layouts are ranked."""
+"""What a step sends along each axis of the mesh, and to the host."""
 
+import math
 from dataclasses import dataclass
 
-from accel.plan.layout import pipeline_rounds, stage_blocks
-from accel.plan.machine import Machine
-from accel.plan.settings import Settings
-from accel.plan.shape import ModelShape
+from accel.plan.fit.job import Job
+from accel.plan.fit.share import Share
 
-# Arithmetic operations that take as long as moving one byte: about 150 TFLOP/s against 150, 15 and 10 GB/s.
-_INSIDE_NODE, _BETWEEN_NODES, _TO_HOST = 1_000, 10_000, 15_000
-# The same for updating one parameter on the host, which a node's ranks share: about 10⁹ a second.
-_HOST_UPDATE = 150_000
-# A pass over fewer tokens than this leaves a device about half idle.
-_BUSY_TOKENS = 512
+# A block's attention and its MLP each sum their results once in each pass: 8 bytes an element in bf16.
+_ALL_REDUCES_IN_PASS = 2
 
 
 @dataclass(frozen=True)
 class Traffic:
     """Bytes that one device sends in a step, with ring collectives."""
 
-    data: float
     pipeline: float
+    replicas: float
+    shards: float
     tensor: float
     host: float
 
     @property
     def between_devices(self) -> float:
-        return self.data + self.pipeline + self.tensor
+        return self.pipeline + self.replicas + self.shards + self.tensor
 
 
-def traffic(settings: Settings, machine: Machine, shape: ModelShape) -> Traffic:
-    stages, split, zero = settings.pipeline, settings.tensor_parallel, settings.zero or 0
-    ranks = machine.world_size // (stages * split)
-    passes = settings.accumulation or 1
-    product = 4 if settings.precision == "fp32" else 2
-    wire = product if settings.engine in ("fsdp", "deepspeed") else 4
-    gradients = (wire if settings.engine == "deepspeed" else 4) * shape.trainable / (stages * split)
-    if zero == 3:
-        # Weights are gathered for the forward pass, and again for the backward pass.
-        moved = passes * (2 * wire * shape.parameters + gradients)
-    elif zero == 2:
-        moved = (passes + 1) * gradients
+def samples_on_rank(job: Job) -> int:
+    """In a step. Where a script decides the batch, a micro-batch for each device is assumed."""
+    settings = job.settings
+    batch = settings.batch or (settings.micro_batch or 1) * job.machine.world_size
+    return math.ceil(batch / job.mesh.data_parallel)
+
+
+def traffic(job: Job, share: Share, hidden: float) -> Traffic:
+    """`hidden` is the number of elements in one sample's hidden states."""
+    settings, mesh, passes = job.settings, job.mesh, job.micro_batches
+    weights = job.weight_size * share.parameters
+    gradients = (4 if job.on_fsdp else job.weight_size) * share.trainable
+    if job.engine.partitions and not job.on_fsdp:
+        gradients = job.compute_size * share.trainable
+    # Weights are gathered for the forward pass and again for the backward pass, and gradients scattered.
+    resharded = passes * (2 * weights + gradients)
+    if job.on_fsdp:
+        among_replicas = 2 * gradients / mesh.shards
+    elif settings.zero == 3:
+        among_replicas = resharded
     else:
-        # An all-reduce is a reduce-scatter and an all-gather. A split model's ZeRO 1 then shares the weights.
-        moved = (3 if zero and settings.engine == "ddp" else 2) * gradients
-    host = 0.0
-    if settings.offload in ("optimizer", "all"):
-        host += (passes + 1) * gradients / ranks
-    if settings.offload in ("parameters", "all"):
-        host += 2 * passes * wire * shape.parameters / ranks
+        # An all-reduce is a reduce-scatter and an all-gather. ZeRO 2 scatters after every micro-batch.
+        among_replicas = (passes + 1 if settings.zero == 2 else 2) * gradients
 
-    pipeline = tensor = 0.0
-    if model := shape.architecture:
-        hidden = _rows(settings, ranks) * model.seq_len * model.hidden
-        pipeline = min(2, stages - 1) * 4 * hidden
-        if stages > 1 and model.tied:
-            pipeline += 4 * model.vocab * model.hidden / split
-        reductions = (6 if settings.checkpoint_activations else 4) * -(-model.layers // stages)
-        tensor = reductions * 2 * (split - 1) / split * product * hidden
-    return Traffic(moved * (ranks - 1) / ranks, pipeline, tensor, host)
+    owners = mesh.shards if job.on_fsdp else mesh.data_parallel
+    host = (passes + 1) * gradients / owners if settings.offloads_optimizer else 0
+    host += 2 * passes * weights / owners if settings.offloads_parameters else 0
+
+    states = samples_on_rank(job) * hidden
+    return Traffic(
+        pipeline=share.neighbours * job.weight_size * states + 4 * share.tied / mesh.shards,
+        replicas=_ring(mesh.replicas) * among_replicas,
+        shards=_ring(mesh.shards) * resharded,
+        tensor=_ring(mesh.tensor) * job.compute_size * _among_tensor_ranks(job, share, states),
+        host=host,
+    )
 
 
-def cost(settings: Settings, machine: Machine, shape: ModelShape) -> float:
-    """The time of a step on the busiest device, in arithmetic operations, with no overlap."""
-    stages, split, model = settings.pipeline, settings.tensor_parallel, shape.architecture
-    ranks, passes = machine.world_size // (stages * split), settings.accumulation or 1
-    work = 0.0
-    if model:
-        tokens = _rows(settings, ranks) * model.seq_len + passes * _BUSY_TOKENS
-        busiest = max(map(len, stage_blocks(shape, stages))) / model.layers
-        work = (8 if settings.checkpoint_activations else 6) * shape.parameters * busiest / split * tokens
-    sent = traffic(settings, machine, shape)
-    link = _BETWEEN_NODES if machine.world_size > machine.local_size else _INSIDE_NODE
-    # A pipeline idles while it fills and drains.
-    stretch = (max(passes, stages) + pipeline_rounds(passes, stages) * (stages - 1)) / passes
-    on_host = sent.host * _TO_HOST
-    if settings.offload in ("optimizer", "all"):
-        on_host += shape.trainable * machine.local_size / machine.world_size * _HOST_UPDATE
-    return (work + sent.tensor * _INSIDE_NODE) * stretch + (sent.data + sent.pipeline) * link + on_host
+def _among_tensor_ranks(job: Job, share: Share, states: float) -> float:
+    """Elements, counting each all-reduce twice: as a reduce-scatter and as an all-gather."""
+    model = job.shape.architecture
+    passes = 3 if job.settings.checkpoint_activations else 2
+    elements = 2 * _ALL_REDUCES_IN_PASS * passes * share.blocks * states
+    if model and share.last and model.vocabulary_head and not model.own_layers:
+        elements += states / model.hidden * model.vocab
+    return elements
 
 
-def _rows(settings: Settings, ranks: int) -> int:
-    return -(-settings.batch // ranks) if settings.batch else settings.micro_batch or 1
+def _ring(ranks: int) -> float:
+    """The share of a tensor that each rank sends in an all-gather or a reduce-scatter."""
+    return (ranks - 1) / ranks

@@ -2,6 +2,7 @@
 
 from accel.errors import SettingsError
 from accel.plan.draft import Draft
+from accel.plan.engines import ENGINES
 
 _DYNAMIC_SCALE = ("initial_loss_scale", "min_loss_scale", "loss_scale_window", "loss_scale_hysteresis")
 
@@ -20,14 +21,12 @@ def choose_precision(draft: Draft) -> None:
     ]
     dtype = dtype_of(settings.precision)
     if settings.precision == "auto":
-        if settings.engine == "deepspeed":
-            refused = [half for half in native if half in draft.machine.deepspeed.lacks]
-            if refused and refused[0] == native[0]:
-                rest = [half for half in native if half not in refused] or ["fp32"]
-                return draft.choose(
-                    "precision", rest[0], draft.machine.deepspeed.lacks[refused[0]].rstrip(".")
-                )
-        if "bf16" in native:
+        engine = ENGINES.get(settings.engine)
+        refused = draft.machine.library(engine.library).lacks if engine and engine.library else {}
+        if native and native[0] in refused:
+            next_best = next((half for half in native if half not in refused), "fp32")
+            draft.choose("precision", next_best, refused[native[0]].rstrip("."))
+        elif "bf16" in native:
             draft.choose("precision", "bf16", f"{hardware} computes bf16 natively")
         elif native:
             lack = "only emulates" if "bf16" in capabilities.dtypes else "has no"
@@ -36,7 +35,7 @@ def choose_precision(draft: Draft) -> None:
             draft.choose("precision", "fp32", f"{hardware} computes neither bf16 nor fp16 natively")
     elif dtype not in capabilities.dtypes:
         raise SettingsError(
-            f"{draft.wish('precision')} needs {dtype}, and {hardware} has none. "
+            f"{draft.as_written('precision')} needs {dtype}, and {hardware} has none. "
             f"Use --precision {(native or ['fp32'])[0]}, or auto."
         )
     elif dtype != "fp32" and dtype not in native:
@@ -51,7 +50,7 @@ def check_precision_settings(draft: Draft) -> None:
         draft.no_effect("the loss scale is fixed", *_DYNAMIC_SCALE)
     elif settings.min_loss_scale > settings.initial_loss_scale:
         raise SettingsError(
-            f"{draft.wish('min_loss_scale')} is above {draft.wish('initial_loss_scale')}. Lower the first."
+            f"{draft.as_written('min_loss_scale')} is above {draft.as_written('initial_loss_scale')}. Lower the first."
         )
     if settings.tf32 and not capabilities.tf32:
         draft.choose("tf32", False, f"{capabilities.hardware} has no TF32")
