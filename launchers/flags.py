@@ -9,7 +9,7 @@ from accel.backends.selection import SIMULATORS
 from accel.errors import SettingsError, suggest
 from accel.plan.values import FIELDS, flag, value_type
 
-# Where the command differs from `accel.prepare`, which leaves the batch, the length and the model to a script.
+# Where the command differs from `accel.prepare`, which leaves the batch, length and layers to a script.
 TRAIN_DEFAULTS = {"batch": 16, "steps": 1000, "fuse": True}
 
 

@@ -71,7 +71,7 @@ class Draft:
         return f"{origin} ({value})" if self.request.asked(name) else f"{name} {value} ({origin})"
 
     def is_binding(self, name: str) -> bool:
-        """Whether it came as one of accel's own settings. A DeepSpeed config's layout adapts to the engine."""
+        """Whether it is one of accel's own settings. A DeepSpeed config's layout adapts to the engine."""
         return self.request.precedence(name) in (Precedence.CONFIG, Precedence.GIVEN)
 
     def no_effect(self, reason: str, *names: str) -> None:

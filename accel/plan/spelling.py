@@ -98,7 +98,8 @@ def _value(name: str, text: str, position: int) -> tuple[str, int]:
     if literal := _LITERAL.match(text, position):
         return literal[1], literal.end()
     word = _WORD.match(text, position)
-    if word and name in FIELDS and word[1] in FIELDS[name].metadata.get("choices", ()):
+    limits = FIELDS[name].metadata if name in FIELDS else {}
+    if word and word[1] in (*limits.get("choices", ()), *limits.get("usual", ())):
         return f'"{word[1]}"', word.end()
     return "", position
 

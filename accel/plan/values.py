@@ -75,8 +75,11 @@ def checked(name: str, value: object, label: str) -> Any:
     element, *rest = get_args(kind)
     if rest == [...] and isinstance(value, (str, os.PathLike)):
         value = [value]
-    is_list = isinstance(value, Sequence) and not isinstance(value, (str, bytes))
-    if not is_list or (rest != [...] and len(value) != len(rest) + 1):
+    if (
+        not isinstance(value, Sequence)
+        or isinstance(value, (str, bytes))
+        or (rest != [...] and len(value) != len(rest) + 1)
+    ):
         wanted = (
             f"{len(rest) + 1} numbers ({' '.join(limits['names'])})"
             if "names" in limits

@@ -49,7 +49,7 @@ def schedulers():
         ),
     ],
 )
-def test_rate_for_rate(schedulers, kind, params):
+def test_each_update_has_deepspeeds_learning_rate(schedulers, kind, params):
     optimizer = torch.optim.Adam([torch.zeros(1)], lr=0.03)
     theirs = getattr(schedulers, kind)(optimizer, **params)
     expected = []
@@ -61,7 +61,9 @@ def test_rate_for_rate(schedulers, kind, params):
         "scheduler": {"type": kind, "params": params},
     }
     ours = plan(deepspeed_config=config).schedule
-    assert [ours.rate(update) for update in range(1, 41)] == pytest.approx(expected, rel=1e-12, abs=1e-15)
+    assert [ours.learning_rate(update) for update in range(1, 41)] == pytest.approx(
+        expected, rel=1e-12, abs=1e-15
+    )
 
 
 def test_an_automatic_warm_up_of_zero_is_none():

@@ -62,11 +62,11 @@ def choose_batch(draft: Draft) -> None:
         draft.choose("accumulation", ceil_div(samples, micro), f"{share}, {micro} at a time{instead}")
     if batch < ranks:
         draft.notes.append(
-            f"A batch of {batch} leaves {ranks - batch} of {ranks} ranks without samples. Try --batch {ranks}."
+            f"A batch of {batch} leaves {ranks - batch} of {ranks} ranks idle. Try --batch {ranks}."
         )
-    if ceil_div(samples, micro) < draft.settings.pipeline:
+    if (passes := ceil_div(samples, micro)) < draft.settings.pipeline:
         draft.notes.append(
-            f"{ceil_div(samples, micro)} micro-batches cannot fill {draft.settings.pipeline} stages, so empty "
+            f"{passes} micro-batches cannot fill {draft.settings.pipeline} stages, so empty "
             "ones are added. A larger --batch or a smaller --micro-batch wastes less."
         )
 
@@ -86,9 +86,11 @@ def _settle_conflict(draft: Draft, sizes: dict[str, int | None]) -> str:
         sizes[weakest] = None
         winner = max(reversed(_NAMES), key=request.precedence)
         return f"; {draft.as_written(winner)} won over {draft.as_written(weakest)}"
+    written = {name: draft.as_written(name) for name in _NAMES}
     raise SettingsError(
-        f"{draft.as_written('batch')} does not match {draft.as_written('micro_batch')} and {draft.as_written('accumulation')}: "
-        f"{micro} × {accumulation} × {ranks} {'rank' if ranks == 1 else 'ranks'} = {micro * accumulation * ranks}, "
+        f"{written['batch']} does not match {written['micro_batch']} and {written['accumulation']}: "
+        f"{micro} × {accumulation} × {ranks} {'rank' if ranks == 1 else 'ranks'} = "
+        f"{micro * accumulation * ranks}, "
         f"not {batch}. Use --batch {batch} --micro-batch {min(micro, samples)} "
         f"--accumulation {ceil_div(samples, micro)}, or --batch {micro * accumulation * ranks}."
     )

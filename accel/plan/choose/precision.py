@@ -50,7 +50,8 @@ def check_precision_settings(draft: Draft) -> None:
         draft.no_effect("the loss scale is fixed", *_DYNAMIC_SCALE)
     elif settings.min_loss_scale > settings.initial_loss_scale:
         raise SettingsError(
-            f"{draft.as_written('min_loss_scale')} is above {draft.as_written('initial_loss_scale')}. Lower the first."
+            f"{draft.as_written('min_loss_scale')} is above {draft.as_written('initial_loss_scale')}. "
+            "Lower the first."
         )
     if settings.tf32 and not capabilities.tf32:
         draft.choose("tf32", False, f"{capabilities.hardware} has no TF32")

@@ -1,4 +1,4 @@
-"""From a DeepSpeed config to settings. Every key is honoured, passed on, named as having no effect, or refused."""
+"""From a DeepSpeed config to settings. Each key is honoured, passed on, noted as unused, or refused."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -29,8 +29,8 @@ def read_deepspeed_config(source: str | Mapping[str, object]) -> DeepSpeedConfig
         read_optimizer(optimizer)
     with top.section("scheduler") as scheduler:
         read_scheduler(scheduler)
-    if isinstance(top.raw("zero_optimization"), bool):  # The oldest form, which means stage 1.
-        top.assign("zero_optimization", "zero", int(top.raw("zero_optimization")))
+    if isinstance(switch := top.raw("zero_optimization"), bool):  # The oldest form, which means stage 1.
+        top.assign("zero_optimization", "zero", int(switch))
     else:
         with top.section("zero_optimization") as zero:
             _read_zero(zero)

@@ -11,7 +11,7 @@ from accel.plan.schedule import Schedule
 
 @dataclass(frozen=True)
 class WarmupLR(Schedule):
-    """WarmupLR, and WarmupDecayLR where `kind` is linear. `min_lr` is the first learning rate and the last."""
+    """WarmupLR, and WarmupDecayLR where `kind` is linear. It starts and ends at `min_lr`."""
 
     warmup_type: str = "log"
 
