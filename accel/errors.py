@@ -3,11 +3,22 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
-from typing import Any
+from types import ModuleType
 
 
 class AccelError(Exception):
-    """Base of accel's errors. The command prints the message without a traceback and exits 2."""
+    """The base of the errors that a user can put right. Each message gives the cause and the fix.
+
+    A command prints the message without a traceback, and exits 2.
+
+    Example:
+        ```python
+        try:
+            engine.load("checkpoint")
+        except accel.AccelError as error:
+            print(f"Starting afresh. {error}")
+        ```
+    """
 
 
 class BackendError(AccelError):
@@ -45,7 +56,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
 
 
-def import_extra(module: str, extra: str, purpose: str) -> Any:
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """An optional library, or an error that says how to install it."""
     try:
         return import_module(module)

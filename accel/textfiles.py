@@ -7,9 +7,9 @@ import sys
 import zlib
 from collections.abc import Iterator
 from importlib import import_module
+from io import BufferedReader
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from accel.errors import AccelError, DataError, import_extra
 
@@ -17,7 +17,7 @@ MAX_LINE = 16 * 2**20  # characters
 _BLOCK = 2**18
 
 # UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),
     (codecs.BOM_UTF32_BE, "utf-32-be"),
     (codecs.BOM_UTF8, "utf-8"),
@@ -32,8 +32,8 @@ _OTHER_FORMATS = (
     (rb"(?s:.{257})ustar[\0 ]", "a tar archive. Unpack it first"),
     (rb"version https://git-lfs", "a Git LFS pointer, not the file itself. Run `git lfs pull`"),
 )
-# Each way of packing: its first bytes, and the module that reads it. pzstd starts with a skippable frame.
-_PACKED = {
+# Each compression format: its first bytes, and the module that reads it. pzstd starts with a skippable frame.
+_COMPRESSIONS = {
     "gzip": (rb"\x1f\x8b", "gzip"),
     "xz": (rb"\xfd7zXZ", "lzma"),
     "bzip2": (rb"BZh\d1AY", "bz2"),
@@ -52,7 +52,7 @@ _CONTROLS = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")
 
 
 class TextFile:
-    """UTF-8, UTF-16, UTF-32 or Windows-1252, packed or not, with any line ending."""
+    """UTF-8, UTF-16, UTF-32 or Windows-1252, compressed or not, with any line ending."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
@@ -98,9 +98,13 @@ class TextFile:
         try:
             with open(self.path, "rb") as file:
                 head = file.peek(8)
-                packing = next((name for name, (magic, _) in _PACKED.items() if re.match(magic, head)), None)
+                compression = next(
+                    (name for name, (magic, _) in _COMPRESSIONS.items() if re.match(magic, head)), None
+                )
                 for block in (
-                    self._unpacked(file, packing) if packing else iter(lambda: file.read(_BLOCK), b"")
+                    self._decompressed(file, compression)
+                    if compression
+                    else iter(lambda: file.read(_BLOCK), b"")
                 ):
                     self.bytes_read = file.tell() if file.seekable() else 0
                     yield block
@@ -110,9 +114,9 @@ class TextFile:
             cause = getattr(error, "strerror", None) or error
             raise DataError(f"Cannot read {self.path}: {cause}. Check the path.") from None
 
-    def _unpacked(self, file: Any, packing: str) -> Iterator[bytes]:
-        name, options = _PACKED[packing][1], {}
-        if packing == "zstd":
+    def _decompressed(self, file: BufferedReader, compression: str) -> Iterator[bytes]:
+        name, options = _COMPRESSIONS[compression][1], {}
+        if compression == "zstd":
             library = import_extra(name, "zstd", f"Reading {self.path}")
             # Large dumps are packed with `zstd --long=31`.
             options = {"options": {library.DecompressionParameter.window_log_max: 31}}
@@ -127,7 +131,7 @@ class TextFile:
                 raise EOFError("its end cannot be unpacked")
         except (EOFError, OSError, own_error) as error:
             raise DataError(
-                f"{self.path} is a damaged {packing} file ({error}). Copy or pack it again."
+                f"{self.path} is a damaged {compression} file ({error}). Copy or pack it again."
             ) from None
 
     def _decoded(self) -> Iterator[str]:
@@ -173,7 +177,7 @@ class TextFile:
             if re.match(pattern, head):
                 raise DataError(f"{self.path} is {what}.")
         self.encoding = None
-        for mark, encoding in _MARKS:
+        for mark, encoding in _BYTE_ORDER_MARKS:
             if head.startswith(mark):
                 self.encoding = encoding
                 while head.startswith(mark):

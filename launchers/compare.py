@@ -1,4 +1,4 @@
-"""`accel compare`: do these runs follow one curve, and if not, where do they part?"""
+"""`accel compare`: do these runs follow one curve, and if not, where do they first differ?"""
 
 import json
 import math
@@ -26,15 +26,15 @@ def run(args: Namespace) -> int:
     if Path(args.out).suffix.lower() not in _FORMATS:
         raise SettingsError(f"--out {args.out} does not name a picture. End it with {', '.join(_FORMATS)}.")
     runs = {name: read_metrics(name) for name in args.runs}
-    first, partings = args.runs[0], []
+    first, first_differences = args.runs[0], []
     for other in args.runs[1:]:
         step, verdict = _compare(runs[first], runs[other], args.tolerance)
         say(f"{first} and {other} {verdict}")
         for difference in _differences(first, other):
             say(f"  {difference}")
-        partings += [] if step is None else [step]
+        first_differences += [] if step is None else [step]
     try:
-        plot_losses(runs, args.out, min(partings, default=None))
+        plot_losses(runs, args.out, min(first_differences, default=None))
     except OSError as error:
         raise DataError(f"Cannot write {args.out}: {error.strerror}. Choose another --out.") from None
     say(f"The curves are in {args.out}.")
@@ -80,7 +80,7 @@ def _compare(ours: Metrics, theirs: Metrics, tolerance: float) -> tuple[int | No
     step = next((step for step, gap in gaps.items() if gap > tolerance), None)
     if step is not None:
         return step, (
-            f"part at step {step}: loss {a[step]:.7g} against {b[step]:.7g} "
+            f"first differ at step {step}: loss {a[step]:.7g} against {b[step]:.7g} "
             f"(relative gap {gaps[step]:.1e}, tolerance {tolerance:g})."
         )
     largest = max(gaps.values())

@@ -1,25 +1,31 @@
 """Loss curves as a picture."""
 
+from __future__ import annotations
+
 import io
 import math
 import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from accel.launchers.terminal import printable
+from accel.printing import printable
+
+if TYPE_CHECKING:
+    from matplotlib.artist import Artist
+    from matplotlib.axes import Axes
 
 Metrics = Sequence[Mapping[str, Any]]
 
-_MOST_POINTS = 4000
+_MAX_POINTS = 4000
 _DASHES = ("-", "--", "-.", ":")  # curves that coincide stay visible
 
 
 def plot_losses(
-    runs: Mapping[str, Metrics], path: str | os.PathLike[str], parted_at: int | None = None
+    runs: Mapping[str, Metrics], path: str | os.PathLike[str], first_difference: int | None = None
 ) -> None:
     """Each run's training loss as a line and its validation loss as dots. The suffix picks the format."""
     import matplotlib
@@ -31,12 +37,15 @@ def plot_losses(
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure(figsize=(8, 4.5), dpi=120, layout="constrained")
         axes = figure.subplots()
-        legend: list[tuple[Any, str]] = []
-        for place, (name, metrics) in enumerate(runs.items()):
-            legend += _draw_run(axes, metrics, place, None if len(runs) == 1 else _short(name))
-        if parted_at is not None:
+        legend: list[tuple[Artist, str]] = []
+        for index, (name, metrics) in enumerate(runs.items()):
+            legend += _draw_run(axes, metrics, index, None if len(runs) == 1 else _short(name))
+        if first_difference is not None:
             legend.append(
-                (axes.axvline(parted_at, color="0.3", linewidth=1), f"they part at step {parted_at:,}")
+                (
+                    axes.axvline(first_difference, color="0.3", linewidth=1),
+                    f"they first differ at step {first_difference:,}",
+                )
             )
         axes.set(xlabel="step", ylabel="loss")
         axes.set_title(
@@ -52,18 +61,19 @@ def plot_losses(
     Path(path).write_bytes(picture.getvalue())
 
 
-def _draw_run(axes: Any, metrics: Metrics, place: int, name: str | None) -> list[tuple[Any, str]]:
-    color, legend = f"C{place}", []
+def _draw_run(axes: Axes, metrics: Metrics, index: int, name: str | None) -> list[tuple[Artist, str]]:
+    color = f"C{index}"
+    legend: list[tuple[Artist, str]] = []
     steps, losses = _series(metrics, "loss")
     if len(steps):
-        window, stride = max(1, len(steps) // 100), math.ceil(len(steps) / _MOST_POINTS)
+        window, stride = max(1, len(steps) // 100), math.ceil(len(steps) / _MAX_POINTS)
         if window > 1:
             axes.plot(steps[::stride], losses[::stride], color=color, alpha=0.2, linewidth=0.6)
         (line,) = axes.plot(
             steps[::stride],
             _smoothed(losses, window)[::stride],
             color=color,
-            linestyle=_DASHES[place % len(_DASHES)],
+            linestyle=_DASHES[index % len(_DASHES)],
             marker="." if len(steps) == 1 else "",
         )
         legend.append((line, name or "training" + f" (mean of {window // 2 * 2 + 1} steps)" * (window > 1)))
@@ -83,9 +93,9 @@ def _series(metrics: Metrics, key: str) -> tuple[np.ndarray, np.ndarray]:
 
 def _smoothed(values: np.ndarray, window: int) -> np.ndarray:
     """A centred mean, which narrows at the start so that the first steep fall keeps its shape."""
-    places = np.arange(len(values))
-    reach = np.minimum(window // 2, places)
-    low, high = places - reach, np.minimum(places + reach + 1, len(values))
+    indices = np.arange(len(values))
+    reach = np.minimum(window // 2, indices)
+    low, high = indices - reach, np.minimum(indices + reach + 1, len(values))
     sums = np.concatenate([[0], np.cumsum(values)])
     return (sums[high] - sums[low]) / (high - low)
 

@@ -2,9 +2,9 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
-from typing import Any
+from typing import Any, TextIO
 
 from accel.backends.ranks import current_ranks
 from accel.printing import printable
@@ -33,14 +33,14 @@ def error_line(error: object) -> str:
 @contextmanager
 def outliving_readers() -> Iterator[None]:
     """Output that nobody reads any more, as after `| head` or a closed terminal, is dropped."""
-    out: Any = _Unfailing(sys.stdout)
-    err: Any = _Unfailing(sys.stderr)
+    out: Any = _IgnoringWriteErrors(sys.stdout)
+    err: Any = _IgnoringWriteErrors(sys.stderr)
     with redirect_stdout(out), redirect_stderr(err):
         yield
 
 
-class _Unfailing:
-    def __init__(self, stream: Any) -> None:
+class _IgnoringWriteErrors:
+    def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
     def __getattr__(self, name: str) -> Any:
@@ -53,7 +53,7 @@ class _Unfailing:
     def flush(self) -> None:
         self._try(self._stream.flush)
 
-    def _try(self, method: Any, *args: str) -> None:
+    def _try(self, method: Callable[..., object], *args: str) -> None:
         try:
             method(*args)
         except OSError:

@@ -98,7 +98,7 @@ class Trackers:
         ranks = current_ranks()
         for name in dict.fromkeys(settings.tracker):
             if _KINDS[name].runs_on(settings, ranks):
-                with self._survive(name, "is skipped", say=ranks.local_rank == 0):
+                with self._dropped_on_error(name, "is skipped", say=ranks.local_rank == 0):
                     self._open[name] = _KINDS[name](settings, Path(folder), first_step)
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
@@ -106,13 +106,13 @@ class Trackers:
             name: value for name, value in values.items() if isinstance(value, int | float) and name != "step"
         }
         for name, tracker in list(self._open.items()):
-            with self._survive(name, f"stopped at step {step}"):
+            with self._dropped_on_error(name, f"stopped at step {step}"):
                 tracker.log(step, numbers)
 
     def close(self, failed: bool = False) -> None:
         while self._open:
             name, tracker = self._open.popitem()
-            with self._survive(name, "did not close"):
+            with self._dropped_on_error(name, "did not close"):
                 tracker.close(failed)
 
     def __enter__(self) -> "Trackers":
@@ -122,7 +122,7 @@ class Trackers:
         self.close(failed=error_type is not None)
 
     @contextmanager
-    def _survive(self, name: str, outcome: str, say: bool = True) -> Iterator[None]:
+    def _dropped_on_error(self, name: str, outcome: str, say: bool = True) -> Iterator[None]:
         try:
             yield
         except Exception as error:

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 
 # From the bottom up. A package may import its own layer and those below.
 LAYERS = (
-    ("errors", "host_copies", "masks", "printing", "textfiles"),
+    ("errors", "host_copies", "masks", "printing", "processes", "textfiles"),
     ("backends", "simulators"),
     ("plan",),
     ("optim", "precision", "ops"),

@@ -1,4 +1,4 @@
-"""manifest.json: a checkpoint's table of contents, sealed with its own checksum."""
+"""manifest.json: a checkpoint's table of contents, which holds its own checksum."""
 
 import hashlib
 import json
@@ -12,7 +12,7 @@ NAME = "manifest.json"
 FORMAT = "accel-checkpoint"
 VERSION = 1
 TENSOR_FILE = re.compile(r"[0-9a-f]{8}-rank\d+-\d+\.safetensors")
-_LARGEST_BYTES = 2**30
+_MAX_BYTES = 2**30
 
 
 def file_digest(path: Path) -> str:
@@ -23,14 +23,14 @@ def file_digest(path: Path) -> str:
     return digest.hexdigest()
 
 
-def _seal(contents: dict[str, Any]) -> str:
+def _checksum(contents: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()
 
 
 def encode(contents: dict[str, Any]) -> bytes:
-    # The seal is over what a reader will parse, in which keys are strings and tuples are lists.
+    # The checksum is over what a reader will parse, in which keys are strings and tuples are lists.
     parsed = json.loads(json.dumps({"format": FORMAT, "version": VERSION, **contents}))
-    return json.dumps({**parsed, "sha256": _seal(parsed)}).encode()
+    return json.dumps({**parsed, "sha256": _checksum(parsed)}).encode()
 
 
 def read(folder: Path) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def read(folder: Path) -> dict[str, Any]:
     if not folder.is_dir():
         raise CheckpointError(f"There is no checkpoint folder at {folder}. Give the path that was saved to.")
     try:
-        if path.stat().st_size > _LARGEST_BYTES:
+        if path.stat().st_size > _MAX_BYTES:
             raise ValueError("it is over 1 GiB")
         contents = json.loads(path.read_bytes())
     except PermissionError as error:
@@ -53,7 +53,7 @@ def read(folder: Path) -> dict[str, Any]:
             f"The checkpoint {folder} has format version {version}, and this accel reads up to {VERSION}. "
             "Upgrade accel."
         )
-    if contents.pop("sha256", None) != _seal(contents):
+    if contents.pop("sha256", None) != _checksum(contents):
         raise damaged(folder, f"{NAME} does not match its checksum")
     if not all(TENSOR_FILE.fullmatch(name) for name in contents["files"]):
         raise damaged(folder, f"{NAME} names a file that is no part of a checkpoint")

@@ -7,7 +7,7 @@ _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 
 def match_names(saved: Collection[str], wanted: Collection[str]) -> dict[str, str]:
-    """Each saved name to the wanted one that it stands for, or to itself where the two are other models."""
+    """Map each saved name to the model's name for it, or to itself if the two models do not match."""
     if set(saved) != set(wanted):
         ours, theirs = _unwrapped(wanted), _unwrapped(saved)
         # Any other wrapper puts the same prefix on all names.

@@ -21,8 +21,8 @@ def state_key(name: str, slot: str) -> str:
 
 
 @contextmanager
-def open_tensors(path: Path) -> Iterator[Any]:
-    """safetensors takes only paths that are UTF-8, so any other is reached through its descriptor."""
+def open_tensors(path: Path) -> Iterator[safe_open]:
+    """Open a safetensors file. That library takes only UTF-8 paths, so others go by their descriptor."""
     with open(path, "rb") as file:
         is_utf8 = os.fsencode(path).decode(errors="replace") == str(path)
         with safe_open(path if is_utf8 else f"/dev/fd/{file.fileno()}", framework="pt") as tensors:

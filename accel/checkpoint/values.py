@@ -18,10 +18,10 @@ _SEQUENCES: dict[str, Any] = {"size": torch.Size, "tuple": tuple, "set": set, "f
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 
 
-def encode(value: Any, key: str, store: Callable[[str, Tensor], None]) -> Any:
+def encode(value: object, key: str, store: Callable[[str, Tensor], None]) -> Any:
     """`key` says where `value` is. Each tensor goes to `store` under a key that begins with it."""
 
-    def inner(item: Any, label: object) -> Any:
+    def inner(item: object, label: object) -> Any:
         return encode(item, f"{key}[{label!r}]", store)
 
     if isinstance(value, Tensor) and type(value) in (Tensor, nn.Parameter) and not value.is_meta:
@@ -85,5 +85,5 @@ def decode(stored: Any, read: Callable[[str], Tensor]) -> Any:
     return makers[kind](value)
 
 
-def _tagged(kind: str, value: Any, **details: Any) -> dict[str, Any]:
+def _tagged(kind: str, value: object, **details: object) -> dict[str, Any]:
     return {"$": kind, "value": value, **details}

@@ -191,7 +191,7 @@ def discard(draft: Path) -> None:
 
 
 def _replace_in_place(path: Path, draft: Path, files: Iterable[str]) -> None:
-    """No rename replaces a full folder, but file names differ between saves and the manifest is one file."""
+    """A folder cannot be replaced atomically. So add the new, differently named files, then the manifest."""
     stale = [entry for entry in path.iterdir() if manifest.TENSOR_FILE.fullmatch(entry.name)]
     for name in [*files, manifest.NAME]:
         _sync_folder(path)

@@ -75,10 +75,13 @@ def as_keywords(text: str, arguments: Iterable[object], names: Mapping[str, str]
     while match := pattern.search(text, position):
         between, name = text[position : match.start()], (match["name"] or "").replace("-", "_")
         position = match.end()
-        if name not in names and name not in FIELDS:
+        if name.startswith("no_") and _is_switch(name[3:]):
+            name, value = name[3:], "False"
+        elif name not in names and name not in FIELDS:
             spelt, after_keyword = spelt + between + match[0], False
             continue
-        value, position = _value(name, text, position)
+        else:
+            value, position = _value(name, text, position)
         if name == "nproc" and value:
             # No keyword starts processes.
             spelt += f"{' under ' if after_keyword and between == ' ' else between}"

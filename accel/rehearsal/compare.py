@@ -1,4 +1,4 @@
-"""Finds where a run's values first part from a reference run's."""
+"""Finds where a run's values first differ from a reference run's."""
 
 import math
 from collections import Counter, defaultdict
@@ -10,10 +10,10 @@ from accel.rehearsal.trace import PRECISIONS, Value
 
 @dataclass(frozen=True)
 class Tolerance:
-    # Distances allowed before the first update, as shares of the tensor's norm.
+    # Relative errors allowed before the first update.
     forward: float
     backward: float
-    # How much of that each update adds.
+    # Each update raises them by this multiple of their first value.
     growth: float
     # A gradient or an update counts as no smaller than this share of the step's largest.
     floor: float
@@ -28,19 +28,19 @@ TOLERANCES = {
 _BACKWARD = ("gradient", "weight gradient", "update")
 # Rounding errors grow by degrees. A fault shows as a jump of this factor over the largest error so far.
 _JUMP = 5
-_LOOSEST = 0.7
+_MAX_TOLERANCE = 0.7
 # A loss may be near zero by cancellation, and its relative error then means nothing.
-_SMALLEST_LOSS = 0.05
+_LOSS_FLOOR = 0.05
 
 
 @dataclass(frozen=True)
 class Difference:
-    # The first value that differs, and its distance as a share of its norm: infinite for a new NaN.
+    # The first value that differs, and its relative error, which is infinite for a new NaN.
     value: Value
     error: float
-    # What it was computed from, if only one of the runs computed that, and whether that was the reference.
+    # An input of it that only one of the runs computed, and whether that run was the reference.
     branch: Value | None
-    branch_is_references: bool
+    branch_in_reference: bool
 
 
 class Comparison:
@@ -51,9 +51,9 @@ class Comparison:
         self._values, self._reference = values, reference
         self._keys, reference_keys = _keys(values), _keys(reference)
         self._counterparts = {key: number for number, key in enumerate(reference_keys)}
-        self._only_references = set(reference_keys) - set(self._keys)
+        self._only_in_reference = set(reference_keys) - set(self._keys)
         self._reference_keys = reference_keys
-        # Where one run has made extra calls, to warm a card up for example, the order pairs nothing.
+        # Calls are paired by their order, which fails where one run makes extra ones, as in a warm-up.
         both_finished = min(values[-1].step, reference[-1].step) if values and reference else 0
         one_sided = set(self._keys).symmetric_difference(reference_keys)
         self._uneven = {
@@ -66,7 +66,7 @@ class Comparison:
         self._errors: dict[int, tuple[float, bool]] = {}
         self._results = _results(values)
         # Whether the comparison ended where fp16 gradients overflowed in only one of the runs.
-        self.scalers_parted = False
+        self.scalers_diverged = False
         self._measure(ignored)
 
     @property
@@ -102,7 +102,9 @@ class Comparison:
         value, counterpart = self._values[number], self._reference[self._counterparts[self._keys[number]]]
         own = [self._values[n] for n in value.inputs if self._keys[n] not in self._counterparts]
         theirs = [
-            self._reference[n] for n in counterpart.inputs if self._reference_keys[n] in self._only_references
+            self._reference[n]
+            for n in counterpart.inputs
+            if self._reference_keys[n] in self._only_in_reference
         ]
         branch = next((each for each in own + theirs if each.kind == "call"), None)
         return Difference(value, self._errors[number][0], branch, branch is not None and branch not in own)
@@ -119,22 +121,22 @@ class Comparison:
             precisions = {value.precision, other.precision}
             if value.kind in (*_BACKWARD, "loss") and "fp16" in precisions:
                 if value.kind != "loss" and bool(value.summary.extreme) != bool(other.summary.extreme):
-                    self.scalers_parted = True
+                    self.scalers_diverged = True
                     return
                 # Only one of the runs scales its loss, or both have overflowed.
                 if (len(precisions) > 1 and value.kind != "update") or (
                     value.summary.extreme and other.summary.extreme
                 ):
                     continue
-            # A backend may pack its rows inside a model.
+            # A backend may drop the padding inside a model, which changes the inner shapes.
             is_inner = value.kind == "gradient" or (value.kind == "output" and value.depth)
             if is_inner and value.summary.shape != other.summary.shape:
                 continue
             tolerance = TOLERANCES[max(precisions, key=PRECISIONS.index)]
             allowed = tolerance.backward if value.kind in _BACKWARD else tolerance.forward
-            allowed = min(max(allowed * (1 + tolerance.growth * value.step), _JUMP * worst), _LOOSEST)
+            allowed = min(max(allowed * (1 + tolerance.growth * value.step), _JUMP * worst), _MAX_TOLERANCE)
             floor = tolerance.floor * self._largest[key[:2]] if value.kind in _BACKWARD else 0.0
-            floor = _SMALLEST_LOSS if value.kind == "loss" else floor
+            floor = _LOSS_FLOOR if value.kind == "loss" else floor
             error = _error(value, other, floor)
             if error > allowed and key[:3] in self._uneven:
                 continue
@@ -171,7 +173,7 @@ def _keys(values: Sequence[Value]) -> list[tuple[str, int, str, int]]:
 
 
 def _results(values: Sequence[Value]) -> set[int]:
-    """What the script is run for: its losses, gradients, updates and predictions, or failing those, all."""
+    """The numbers of the losses, gradients, updates and predictions; of all values, if there are none."""
     trains = any(value.kind == "weight gradient" for value in values)
 
     def is_result(value: Value) -> bool:

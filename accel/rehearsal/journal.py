@@ -25,7 +25,7 @@ class JournalWriter:
 
     @property
     def is_forked(self) -> bool:
-        """In a DataLoader's worker, which has nothing to tell."""
+        """Whether this is a forked process, such as a DataLoader's worker. Those write nothing."""
         return os.getpid() != self._owner
 
     def write(self, entry_type: str, /, **fields: Any) -> None:

@@ -15,38 +15,38 @@ DESCRIPTION = (
     "/dev. The network was not blocked."
 )
 
-_NEW_USERS, _NEW_MOUNTS = 0x10000000, 0x20000
-_BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
-_MOUNT_SETATTR, _CURRENT_FOLDER, _AT_RECURSIVE, _READ_ONLY = 442, -100, 0x8000, 1
-_KERNELS_OWN = [Path("/dev"), Path("/proc"), Path("/sys")]
+_CLONE_NEWUSER, _CLONE_NEWNS = 0x10000000, 0x20000
+_MS_BIND, _MS_REC, _MS_PRIVATE = 0x1000, 0x4000, 0x40000
+_MOUNT_SETATTR, _AT_FDCWD, _AT_RECURSIVE, _MOUNT_ATTR_RDONLY = 442, -100, 0x8000, 1
+_KERNEL_MOUNTS = [Path("/dev"), Path("/proc"), Path("/sys")]
 # Nothing writes here, and an overlay would hide their sockets or slow every import.
 _SYSTEM = [Path("/", name) for name in ("bin", "boot", "etc", "lib", "lib64", "run", "sbin", "snap")]
-_MOST_LAYERS = 200
+_MAX_LAYERS = 200
 
 
 def enter(scratch: Path, caches: Sequence[Path]) -> None:
-    """Put this process and its children there. It must have one thread. Raises OSError where it may not."""
+    """Move this single-threaded process into the namespace. Raises OSError if the system forbids it."""
     here, user, group = Path.cwd(), os.getuid(), os.getgid()
-    _call("unshare", _NEW_USERS | _NEW_MOUNTS)
+    _call("unshare", _CLONE_NEWUSER | _CLONE_NEWNS)
     Path("/proc/self/setgroups").write_text("deny")
     Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
     Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
-    _mount("none", Path("/"), flags=_RECURSIVE | _PRIVATE)
+    _mount("none", Path("/"), flags=_MS_REC | _MS_PRIVATE)
 
     # These still reach the real folders once others are mounted over their paths.
     real = {path: f"/proc/self/fd/{os.open(path, os.O_PATH)}" for path in (scratch, *caches)}
     mounts = _mount_points()
     covered: list[Path] = []
-    for folder in islice(_whole_folders(Path("/"), mounts, here), _MOST_LAYERS):
+    for folder in islice(_whole_folders(Path("/"), mounts, here), _MAX_LAYERS):
         with suppress(OSError):  # It stays, and becomes read-only below.
             _cover(folder, Path(real[scratch], f"layer-{len(covered)}"))
             covered.append(folder)
     if not any(here.is_relative_to(folder) for folder in covered):
         raise OSError(f"no overlay can cover {here}")
     for path, source in real.items():
-        _mount(source, path, flags=_BIND | _RECURSIVE)
+        _mount(source, path, flags=_MS_BIND | _MS_REC)
     _set_read_only(Path("/"), True, _AT_RECURSIVE)
-    for path in (*covered, *real, *(m for m in mounts if any(map(m.is_relative_to, _KERNELS_OWN)))):
+    for path in (*covered, *real, *(m for m in mounts if any(map(m.is_relative_to, _KERNEL_MOUNTS)))):
         with suppress(OSError):  # It was read-only to begin with.
             _set_read_only(path, False)
     os.chdir(here)
@@ -65,7 +65,7 @@ def _whole_folders(parent: Path, mounts: Sequence[Path], here: Path) -> Iterator
     """The largest folders that an overlay can cover, the one that holds `here` first."""
     with suppress(OSError):
         for folder in sorted(parent.iterdir(), key=lambda child: not here.is_relative_to(child)):
-            if folder in (*_KERNELS_OWN, *_SYSTEM) or os.path.islink(folder) or not os.path.isdir(folder):
+            if folder in (*_KERNEL_MOUNTS, *_SYSTEM) or os.path.islink(folder) or not os.path.isdir(folder):
                 continue
             holds_mount = any(mount != folder and mount.is_relative_to(folder) for mount in mounts)
             # A write copies up each folder below the overlay's top, which fails for one of another user's.
@@ -99,8 +99,8 @@ def _mount(source: str, target: Path, system: str = "", flags: int = 0, options:
 
 
 def _set_read_only(path: Path, read_only: bool, flags: int = 0) -> None:
-    attributes = struct.pack("4Q", _READ_ONLY * read_only, _READ_ONLY * (not read_only), 0, 0)
-    numbers = map(ctypes.c_long, (_MOUNT_SETATTR, _CURRENT_FOLDER))
+    attributes = struct.pack("4Q", _MOUNT_ATTR_RDONLY * read_only, _MOUNT_ATTR_RDONLY * (not read_only), 0, 0)
+    numbers = map(ctypes.c_long, (_MOUNT_SETATTR, _AT_FDCWD))
     _call("syscall", *numbers, os.fsencode(path), ctypes.c_long(flags), attributes, ctypes.c_long(32))
 
 

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,22 +14,26 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 import accel
 from accel.errors import BackendError
+from accel.processes import kill_descendants, local_job_variables, loopback_variables
 from accel.rehearsal.findings import Finding
 from accel.rehearsal.journal import Journal
 
 _BOOTSTRAP = "import sys; sys.path[0] = sys.argv[1]; from accel.rehearsal.{} import main; main(*sys.argv[2:])"
 _LAUNCHERS_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-# A rehearsal is no run to track, and has nobody to look at a window.
-_QUIET = {"WANDB_MODE": "disabled", "MPLBACKEND": "agg", "PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"}
+# No tracking and no plot windows; repeatable hashes, and output that survives a kill.
+_SCRIPT_VARIABLES = {
+    "WANDB_MODE": "disabled",
+    "MPLBACKEND": "agg",
+    "PYTHONHASHSEED": "0",
+    "PYTHONUNBUFFERED": "1",
+}
 _POLL_SECONDS = 0.05
 # For loading torch and a simulator, which may have to compile its stub.
 _START_SECONDS = 600
-# For the ranks to say where they are, once their time has run out.
-_LAST_WORDS_SECONDS = 1.0
+# For the ranks to write their stacks, once the time limit has passed.
+_GRACE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -72,9 +75,9 @@ class Run:
         if self.ending == "failed":
             # One rank's end breaks the others' collectives, so the earliest is the cause.
             first = Finding(**min(failures, key=lambda entry: entry["time"])["finding"])
-            said = _last_line(self.output)
-            if first.rule == "exit" and said:
-                first = replace(first, message=f"{first.message} Its last output: {said}")
+            output_tail = _last_line(self.output)
+            if first.rule == "exit" and output_tail:
+                first = replace(first, message=f"{first.message} Its last output: {output_tail}")
             found.append(first)
         return found
 
@@ -93,7 +96,7 @@ def run_script(job: Job, should_stop: Callable[[list[Journal]], object] = lambda
     with _scratch_folder() as scratch:
         (scratch / "job.json").write_text(json.dumps(asdict(job)), "utf-8")
         with (scratch / "output").open("wb") as output:
-            supervisor = psutil.Popen(
+            supervisor = subprocess.Popen(
                 python_command("supervisor", str(scratch)),
                 env=_environment(job),
                 # It ends the ranks when this pipe closes, so they never outlive this process.
@@ -112,14 +115,14 @@ def run_script(job: Job, should_stop: Callable[[list[Journal]], object] = lambda
         try:
             ending, seconds = _await_ending(job, read, lambda: supervisor.poll() is None, should_stop)
         finally:
-            end_process_tree(supervisor)
+            end_process_tree(supervisor.pid)
             supervisor.communicate()
-        said = _tail(scratch / "output")
+        output_tail = _tail(scratch / "output")
         refusals = [entry["message"] for journal in read() for entry in journal.all("unusable")]
         if refusals or ending == "unusable":
-            last_line = _last_line(said)
+            last_line = _last_line(output_tail)
             raise BackendError(refusals[0] if refusals else f"{job.backend} did not start: {last_line}")
-        return Run(read(), ending, seconds, (scratch / "protection").read_text("utf-8"), said)
+        return Run(read(), ending, seconds, (scratch / "protection").read_text("utf-8"), output_tail)
 
 
 def _await_ending(
@@ -142,7 +145,7 @@ def _await_ending(
             return ending, now - started
         elif not running:
             return "unusable", 0.0
-        elif now > started + job.timeout + _LAST_WORDS_SECONDS:
+        elif now > started + job.timeout + _GRACE_SECONDS:
             return "time", job.timeout
         time.sleep(_POLL_SECONDS)
 
@@ -154,7 +157,7 @@ def _ending(journals: list[Journal], ranks: int) -> str | None:
     for rank in range(ranks):
         own = [journal for journal in journals if journal.rank == rank]
         training = [journal for journal in own if journal.all("step")]
-        if training and all(journal.all("enough") for journal in training):
+        if training and all(journal.all("step limit") for journal in training):
             endings.add("steps")
         elif any(journal.all("exit") for journal in own):
             endings.add("finished")
@@ -164,27 +167,24 @@ def _ending(journals: list[Journal], ranks: int) -> str | None:
 
 
 def _environment(job: Job) -> dict[str, str]:
-    variables: dict[str, str | None] = {**os.environ, **_QUIET, **dict.fromkeys(_LAUNCHERS_VARIABLES)}
+    variables: dict[str, str | None] = {
+        **os.environ,
+        **_SCRIPT_VARIABLES,
+        **dict.fromkeys(_LAUNCHERS_VARIABLES),
+    }
     variables |= {"ACCEL_BACKEND": job.backend, "DS_ACCELERATOR": None}
     if job.nproc:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-        variables |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(job.nproc))
+        variables |= local_job_variables(job.nproc)
         variables.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // job.nproc)))
-    for _, name in socket.if_nameindex():
-        if name in ("lo", "lo0"):
-            variables["GLOO_SOCKET_IFNAME"] = name
+    variables |= loopback_variables()
     return {name: value for name, value in {**variables, **job.environment}.items() if value is not None}
 
 
-def end_process_tree(supervisor: psutil.Process) -> None:
-    with suppress(psutil.NoSuchProcess):
-        for child in supervisor.children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                child.kill()
+def end_process_tree(supervisor: int) -> None:
+    """Kill the supervisor with this pid, its process group, and descendants that have left the group."""
+    kill_descendants(supervisor)
     with suppress(ProcessLookupError, PermissionError):
-        os.killpg(supervisor.pid, signal.SIGKILL)
+        os.killpg(supervisor, signal.SIGKILL)
 
 
 def _last_line(output: str) -> str:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import errno
 import os
-import runpy
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from functools import partial, wraps
 from importlib import import_module
 from multiprocessing import spawn
@@ -22,6 +21,7 @@ import accel
 from accel.backends.deepspeed import skip_compiling_collectives
 from accel.backends.selection import SIMULATORS
 from accel.errors import BackendError
+from accel.processes import run_program
 from accel.rehearsal.findings import Finding
 from accel.rehearsal.journal import JournalWriter
 from accel.rehearsal.process import read_job
@@ -41,6 +41,17 @@ COPY_FOLDER = "copy"
 _LONGEST_MESSAGE = 600
 
 
+@dataclass(frozen=True)
+class BackwardPass:
+    run: Callable[[], object]
+    # The tensors or graph edges that it starts from.
+    roots: Sequence[object]
+    # True for `backward`, which adds to `.grad`, and False for `autograd.grad`.
+    accumulates: bool
+    # Whether it runs inside another pass, as under reentrant activation checkpointing.
+    is_nested: bool
+
+
 class Watcher:
     """Observes a script from inside its process. It is made after the backend has loaded."""
 
@@ -50,11 +61,14 @@ class Watcher:
     def start(self, redirection: Redirection) -> None:
         """CUDA's calls now go to the backend, and the script's first line is next."""
 
+    def run_backward(self, backward: BackwardPass) -> object:
+        return backward.run()
+
     def before_step(self, optimizer: Optimizer) -> None: ...
 
     def after_step(self, optimizer: Optimizer) -> None: ...
 
-    def after_step_by_hand(self) -> None:
+    def after_manual_step(self) -> None:
         """A backward pass has ended in a script that has no optimizer."""
 
     def finish(self) -> None:
@@ -62,7 +76,7 @@ class Watcher:
 
 
 def caches() -> list[Path]:
-    """Downloads and compiled kernels stay, or every run would make them again."""
+    """Folders whose writes are kept, so that downloads and compiled kernels survive the run."""
     setting = os.environ.get
     home = setting("XDG_CACHE_HOME") or "~/.cache"
     hugging_face = setting("HF_HOME") or f"{home}/huggingface"
@@ -79,14 +93,8 @@ def caches() -> list[Path]:
 
 def main(folder: str, script: str, name: str) -> None:
     rehearsal = _Rehearsal(folder, name)
-    sys.argv = [*rehearsal.job.program]
-    if script == "-m":
-        sys.path[0] = os.getcwd()
-        del sys.argv[0]
-        rehearsal.run(partial(runpy.run_module, sys.argv[0], run_name="__main__", alter_sys=True))
-    else:
-        sys.path[0] = os.path.dirname(os.path.realpath(script))
-        rehearsal.run(partial(runpy.run_path, script, run_name="__main__"))
+    del sys.path[0]  # The bootstrap put accel's own folder there.
+    rehearsal.run(partial(run_program, [script, *rehearsal.job.program[1:]]))
 
 
 def write_failure(journal: JournalWriter, kind: str, rule: str, message: str, places: list[Place]) -> None:
@@ -108,7 +116,7 @@ class _Rehearsal:
 
         module, _, class_name = self.job.watcher.partition(":")
         self._watcher = getattr(import_module(module), class_name)(self._journal, hw, self.job.options)
-        # Without the redirection's own addition, since a spawned process makes its watcher first.
+        # Taken before the redirection wraps it: a spawned process must make its watcher first, then redirect.
         preparation = spawn.get_preparation_data
         self._watcher.start(accel.redirect_cuda())
         # Imported here because it loads torch, which must follow the simulator.
@@ -117,7 +125,7 @@ class _Rehearsal:
         StepLimit(self.job.steps, self._watcher, self._stop).install()
         spawn.get_preparation_data = lambda child: {  # type: ignore[assignment]
             **preparation(child),
-            "rehearsal": _OnArrival(folder, f"{name}.{child.replace(os.sep, '')}"),
+            "rehearsal": _SpawnHook(folder, f"{name}.{child.replace(os.sep, '')}"),
         }
         facts = hw.capabilities
         self._journal.write("start", backend=hw.name, hardware=facts.hardware, simulation=facts.simulation)
@@ -172,7 +180,7 @@ class _Rehearsal:
 
     def _stop(self) -> None:
         self.finish()
-        self._journal.write("enough")
+        self._journal.write("step limit")
         # It waits to be ended, since leaving would break another rank's last collective.
         threading.Event().wait()
 
@@ -185,15 +193,17 @@ class _Rehearsal:
 
 
 def _let_meshes_select_the_device(hw: Accelerator) -> None:
-    """A DeviceMesh selects LOCAL_RANK's device unless one has started, and loading the backend started it."""
+    """Hide from DeviceMesh that accel initialised the device, or it would not select LOCAL_RANK's."""
     module: Any = getattr(import_module("torch"), hw.device_type)
-    has_started = module.is_initialized
+    was_initialized = module.is_initialized
 
-    def as_the_script_left_it() -> bool:
+    def is_initialized() -> bool:
         is_mesh = sys._getframe(1).f_globals.get("__name__") == "torch.distributed.device_mesh"
-        return has_started() and not (is_mesh and not hw.current_device() and not hw.max_memory_allocated())
+        return was_initialized() and not (
+            is_mesh and not hw.current_device() and not hw.max_memory_allocated()
+        )
 
-    module.is_initialized = as_the_script_left_it
+    module.is_initialized = is_initialized
 
 
 def _is_from_importing_a_library(error: BaseException) -> bool:
@@ -213,26 +223,26 @@ def _describe(error: BaseException) -> tuple[str, str, str]:
     if len(text) > _LONGEST_MESSAGE:
         # A DataLoader's error holds its worker's traceback, and ends with the cause.
         text = f"{text[: _LONGEST_MESSAGE // 2]} … {text[-_LONGEST_MESSAGE // 2 :]}"
-    said = f"{type(error).__name__}: {text}".removesuffix(": ")
+    message = f"{type(error).__name__}: {text}".removesuffix(": ")
     if isinstance(error, ImportError):
         from accel.rehearsal.watching.substitutes import ADVICE
 
         if advice := ADVICE.get(str(error.name).partition(".")[0]):
-            return "breaks", "import", f"{said}. It needs CUDA. {advice}"
+            return "breaks", "import", f"{message}. It needs CUDA. {advice}"
     if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EOVERFLOW, errno.EXDEV):
-        return "not-simulated", "protected", f"The protection of your files stopped the script. {said}"
+        return "not-simulated", "protected", f"The protection of your files stopped the script. {message}"
     if isinstance(error, (KeyError, ValueError)) and "RANK" in str(error) and "RANK" not in os.environ:
-        said += ". The script expects a launcher: give --nproc."
-    return "breaks", "out-of-memory" if "OutOfMemory" in type(error).__name__ else "error", said
+        message += ". The script expects a launcher: give --nproc."
+    return "breaks", "out-of-memory" if "OutOfMemory" in type(error).__name__ else "error", message
 
 
-class _OnArrival:
+class _SpawnHook:
     """Unpickled by a process that the script spawns, before it imports the script."""
 
     def __init__(self, folder: str, name: str) -> None:
         self._arguments = folder, name
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable[[str, str], None], tuple[str, str]]:
         return _watch_spawned_process, self._arguments
 
 
@@ -248,8 +258,8 @@ def _watch_spawned_process(folder: str, name: str) -> None:
 
     bootstrap = BaseProcess._bootstrap  # type: ignore[attr-defined]
 
-    def start(process: Any, *args: Any, **kwargs: Any) -> int:
-        process.run = partial(rehearsal.run, process.run)
+    def start(process: BaseProcess, *args: Any, **kwargs: Any) -> int:
+        process.run = partial(rehearsal.run, process.run)  # type: ignore[method-assign]
         return bootstrap(process, *args, **kwargs)
 
     spawning._wrap, BaseProcess._bootstrap = watched, start  # type: ignore[attr-defined]

@@ -6,14 +6,13 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from accel.errors import DataError
 from accel.rehearsal.markup import short_path
 from accel.rehearsal.trace import KINDS, PRECISIONS, PROJECTIONS, Value
 
 FORMAT, VERSION = "accel-recording", 1
-_LARGEST_FILE = 2**29
+_MAX_FILE_BYTES = 2**29
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ def write(path: Path, recording: Recording) -> None:
 
 
 def _without_data(values: list[Value]) -> list[Value]:
-    """Calls that no weight has entered may be the training data itself, so they are left out."""
+    """Leave out results that depend on no weight, because they may be the training data itself."""
     kept: list[Value] = []
     # For each old number, the new one of the first value kept from there on.
     numbers, is_kept = [], [value.kind != "call" or value.trained for value in values]
@@ -68,8 +67,10 @@ def read(path: Path) -> Recording:
             )
         if not is_recording(path):
             raise DataError(f"{path} is no recording. Make one with `accel rehearse --record FILE …`.")
-        if path.stat().st_size > _LARGEST_FILE:
-            raise DataError(f"{path} is larger than {_LARGEST_FILE >> 20} MiB. Record fewer steps or ranks.")
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise DataError(
+                f"{path} is larger than {_MAX_FILE_BYTES >> 20} MiB. Record fewer steps or ranks."
+            )
         content = path.read_bytes()
     except OSError as error:
         raise DataError(f"Cannot read the recording {path}: {error.strerror}.") from None
@@ -94,16 +95,16 @@ def read(path: Path) -> Recording:
 
 def _checked(value: Value, number: int) -> Value:
     summary = value.summary
-    whole: list[Any] = [value.step, value.depth, value.first_inside, value.line or 0, summary.extreme]
-    is_sound = (
+    integers = [value.step, value.depth, value.first_inside, value.line or 0, summary.extreme]
+    is_valid = (
         value.kind in KINDS
         and value.precision in PRECISIONS
         and all(isinstance(text, str) for text in (value.identity, value.name, value.file or ""))
-        and all(isinstance(each, int) for each in (*whole, *summary.shape, *value.inputs))
+        and all(isinstance(each, int) for each in (*integers, *summary.shape, *value.inputs))
         and all(0 <= each < number for each in value.inputs)
         and len(summary.projections) == PROJECTIONS
         and all(map(math.isfinite, (summary.norm, summary.noise, *summary.projections)))
     )
-    if not is_sound:
+    if not is_valid:
         raise ValueError(f"value {number + 1} is malformed")
     return value

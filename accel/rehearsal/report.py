@@ -11,8 +11,8 @@ from accel.rehearsal.findings import CUDA_RULE, FAILING_KINDS, KINDS, Finding
 from accel.rehearsal.markup import markdown_code, markdown_text, one_line, short_path
 
 _WIDTH = 100
-# Of each kind. The JSON has them all.
-_MOST_SHOWN = 20
+# Findings of each kind in the text and Markdown. The JSON has them all.
+_MAX_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Report:
                     finding.backend
                 )
             if groups:
-                yield kind, list(groups.values())[:_MOST_SHOWN], max(0, len(groups) - _MOST_SHOWN)
+                yield kind, list(groups.values())[:_MAX_SHOWN], max(0, len(groups) - _MAX_SHOWN)
 
     def _notes(self) -> list[str]:
         notes = []

@@ -13,6 +13,8 @@ from typing import Any
 
 from accel.simulators.imports import AfterImport
 
+_PathLike = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
 DESCRIPTION = (
     "The script ran in a scratch copy of the working folder, since {cause}. Your files were guarded against "
     "Python's file functions, torch and safetensors, except in caches ({caches}). Other compiled libraries "
@@ -20,11 +22,11 @@ DESCRIPTION = (
     "not blocked."
 )
 
-_LARGEST_COPY, _MOST_COPIED = 64 * 2**20, 512 * 2**20
+_MAX_FILE_BYTES, _MAX_TOTAL_BYTES = 64 * 2**20, 512 * 2**20
 # Past this many, folders are linked whole and cannot be written in.
-_MOST_ENTRIES = 20_000
+_MAX_ENTRIES = 20_000
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-# Audit events that change a folder's entries: the places of each path and of the descriptor it starts from.
+# Audit events that change a folder's entries: the argument positions of each path and its dir_fd.
 _ENTRY_EVENTS = {
     "os.mkdir": [(0, 2)],
     "os.remove": [(0, 1)],
@@ -45,10 +47,10 @@ def make(original: Path, copy: Path) -> None:
         with suppress(PermissionError), os.scandir(original / folder) as listing:
             for entry in listing:
                 entries += 1
-                whole = entries > _MOST_ENTRIES or copy.is_relative_to(entry.path) or entry.name[0] == "."
+                whole = entries > _MAX_ENTRIES or copy.is_relative_to(entry.path) or entry.name[0] == "."
                 if entry.is_dir(follow_symlinks=False) and not whole:
                     waiting.append(folder / entry.name)
-                elif _is_small(entry) and copied < _MOST_COPIED:
+                elif _is_small(entry) and copied < _MAX_TOTAL_BYTES:
                     copied += os.path.getsize(shutil.copy2(entry.path, copy / folder / entry.name))
                 else:
                     (copy / folder / entry.name).symlink_to(entry.path)
@@ -56,7 +58,7 @@ def make(original: Path, copy: Path) -> None:
 
 def _is_small(entry: os.DirEntry[str]) -> bool:
     is_readable_file = entry.is_file(follow_symlinks=False) and os.access(entry.path, os.R_OK)
-    return is_readable_file and entry.stat().st_size <= _LARGEST_COPY
+    return is_readable_file and entry.stat().st_size <= _MAX_FILE_BYTES
 
 
 class Guard:
@@ -83,7 +85,9 @@ class Guard:
     def _guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
         def write(*args: Any, **options: Any) -> Any:
-            self._before_writing(args[1] if args[1:] else options.get("filename", options.get("f")), False)
+            self._before_writing(
+                args[1] if args[1:] else options.get("filename", options.get("f", "")), False
+            )
             return function(*args, **options)
 
         return write
@@ -94,7 +98,7 @@ class Guard:
         elif event in _CONTENT_EVENTS:
             self._before_writing(arguments[0], keep_content=True)
         elif event == "shutil.rmtree":
-            # It goes on by descriptors, inside the folder that is checked here.
+            # rmtree deletes through file descriptors, which are not checked, so check its folder.
             self._check(_entry(arguments[0]))
         elif event == "os.mkdir" and os.path.isdir(arguments[0]):
             return
@@ -102,7 +106,7 @@ class Guard:
             if arguments[descriptor] in (None, -1):
                 self._check(_entry(arguments[path]))
 
-    def _before_writing(self, path: Any, keep_content: bool) -> None:
+    def _before_writing(self, path: _PathLike | int, keep_content: bool) -> None:
         if isinstance(path, int):
             return
         entry = _entry(path)
@@ -124,7 +128,7 @@ class Guard:
             raise PermissionError(errno.EROFS, advice, str(path))
 
 
-def _entry(path: Any) -> Path:
+def _entry(path: _PathLike) -> Path:
     """Where a name really is, without following it if it is a link."""
     folder, name = os.path.split(os.fsdecode(path).rstrip("/") or "/")
     return Path(os.path.normpath(os.path.join(os.path.realpath(folder), name)))

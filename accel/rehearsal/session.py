@@ -11,7 +11,7 @@ from accel.rehearsal.compare import Comparison, Difference, first_untrained
 from accel.rehearsal.findings import CUDA_RULE, Finding
 from accel.rehearsal.journal import Entry
 from accel.rehearsal.markup import short_path
-from accel.rehearsal.mismatch import find_deadlock, find_mismatch, is_held_up
+from accel.rehearsal.mismatch import CollectiveMatcher, find_deadlock
 from accel.rehearsal.process import Job, Run, run_script
 from accel.rehearsal.recording import Recording
 from accel.rehearsal.report import Outcome, Report
@@ -45,12 +45,15 @@ class _Rehearsed:
 
     def __init__(self, request: Request, backend: str) -> None:
         environment: dict[str, str | None] = {"TORCHDYNAMO_DISABLE": "1"}
-        if _is_anothers_profile(backend):
+        if _profile_is_for_other_simulator(backend):
             environment[PROFILE_VARIABLE] = None
         job = Job(
             request.program, backend, _WATCHER, request.steps, request.timeout, {}, request.nproc, environment
         )
-        self.run: Run = run_script(job, lambda journals: find_mismatch(journals) or is_held_up(journals))
+        matcher = CollectiveMatcher()
+        self.run: Run = run_script(
+            job, lambda journals: matcher.find_mismatch(journals) or matcher.waits_for_stopped_rank(journals)
+        )
         self.facts = self.entries("start")[0]
         self.backend = self.facts["backend"]
         self.traces = {
@@ -58,8 +61,8 @@ class _Rehearsed:
             for journal in self.run.journals
             if journal.all("value")
         }
-        mismatch = find_mismatch(self.run.journals) or find_deadlock(self.run.journals)
-        # A mismatch also crashes some transports, which is no second fault.
+        mismatch = matcher.find_mismatch(self.run.journals) or find_deadlock(self.run.journals)
+        # Some transports crash on a mismatch. That crash is not reported as a second fault.
         self.ending = "failed" if mismatch else self.run.ending.replace("stopped", "steps")
         self.findings = self.run.findings()
         if mismatch:
@@ -82,7 +85,7 @@ def rehearse(request: Request, say: Callable[[str], None]) -> tuple[Report, Reco
         return _Rehearsed(request, backend)
 
     runs = [run_on(backend) for backend in [*[REFERENCE] * request.adds_reference, *request.backends]]
-    # The CPU, unless the script fails there, or leaves at once for want of a card.
+    # The CPU is the reference, unless the script fails there or exits because it finds no card.
     reference = max(
         runs,
         key=lambda run: (
@@ -105,10 +108,10 @@ def rehearse(request: Request, say: Callable[[str], None]) -> tuple[Report, Reco
             _check_redirections(run, reference)
             _check_that_it_trains(run, reference)
         _note_limits(run, request)
-    # Where all cards part from the CPU, as by shuffling only on a card, they may still part from each other.
-    parted = [run for run in runs if any(finding.rule == "values" for finding in run.findings)]
-    for run in parted[1:] if not request.against else ():
-        _compare(run, parted[0].traces, parted[0].backend, partial(repeat, parted[0]))
+    # Cards that all differ from the CPU, say by shuffling only on a card, are also compared with each other.
+    differing = [run for run in runs if any(finding.rule == "values" for finding in run.findings)]
+    for run in differing[1:] if not request.against else ():
+        _compare(run, differing[0].traces, differing[0].backend, partial(repeat, differing[0]))
     if request.adds_reference and any(run.ending != "failed" for run in runs[1:]):
         runs[0].findings = [
             _as_lost_reference(finding)
@@ -123,7 +126,7 @@ def rehearse(request: Request, say: Callable[[str], None]) -> tuple[Report, Reco
 def _compare(
     run: _Rehearsed, reference: Traces, name: str, twice: Callable[[], tuple[Traces, Traces]]
 ) -> None:
-    """`twice` gives the traces of two runs on one backend, which show what the script leaves to chance."""
+    """Add a finding at the first difference. `twice` repeats a run, to rule out nondeterministic values."""
     failed_own_check = any(finding.rule in ("error", "exit") for finding in run.findings)
     run.compared = 0
     for process in sorted(run.traces.keys() & reference.keys()):
@@ -136,19 +139,20 @@ def _compare(
             return run.add("differs", "values", message, _place(untrained))
         comparison = Comparison(run.traces[process], reference[process])
         run.compared += comparison.compared
-        if comparison.first_difference(failed_own_check):
+        difference = comparison.first_difference(failed_own_check)
+        if difference:
             first, second = (traces.get(process, []) for traces in twice())
-            itself = Comparison(second, first)
-            if chance := itself.first_difference(failed_own_check):
+            between_repeats = Comparison(second, first)
+            if nondeterministic := between_repeats.first_difference(failed_own_check):
                 message = (
-                    f"Two runs on one backend differ in {chance.value.name}, so what follows from it was not "
-                    "compared. Seed whatever it is drawn from, and keep the clock out of it."
+                    f"Two runs on one backend differ in {nondeterministic.value.name}, so what follows "
+                    "from it was not compared. Seed its random source, and do not use the clock in it."
                 )
-                run.add("not-simulated", "unrepeatable", message, _place(chance.value))
-            comparison = Comparison(
-                run.traces[process], reference[process], itself.differing_keys(and_all_later=bool(chance))
-            )
-        if difference := comparison.first_difference(failed_own_check):
+                run.add("not-simulated", "unrepeatable", message, _place(nondeterministic.value))
+            if unrepeatable := between_repeats.differing_keys(and_all_later=bool(nondeterministic)):
+                comparison = Comparison(run.traces[process], reference[process], unrepeatable)
+                difference = comparison.first_difference(failed_own_check)
+        if difference:
             rank = f" on rank {process}" if len(run.traces) > 1 else ""
             run.add(
                 "differs",
@@ -157,7 +161,7 @@ def _compare(
                 _place(difference.branch or difference.value),
             )
             return
-        if comparison.scalers_parted:
+        if comparison.scalers_diverged:
             message = (
                 f"fp16 gradients overflowed in only one of this run and {name}, which ended the comparison."
             )
@@ -172,16 +176,18 @@ def _place(value: Value) -> list[tuple[str, int | None]]:
 def _describe(difference: Difference, reference: str, rank: str) -> str:
     value, error = difference.value, difference.error
     how = "in its shape or in infinite values" if math.isinf(error) else f"by {_percent(error)}"
-    parting = f"parts from {reference} {how} in step {value.step + 1}{rank}, and is the first value to do so"
+    differs = (
+        f"differs from {reference} {how} in step {value.step + 1}{rank}, and is the first value to do so"
+    )
     if not difference.branch:
         name = value.name[0].upper() + value.name[1:]
         if value.name.startswith(INPUT):
-            return f"{name} {parting}. Look for data that is shuffled or prepared differently on each device."
-        return f"{name} {parting}. Look here for a branch on the device, or a kernel that differs."
+            return f"{name} {differs}. Look for data that is shuffled or prepared differently on each device."
+        return f"{name} {differs}. Look here for a branch on the device, or a kernel that differs."
     where = f" at {short_path(value.file)}:{value.line}" if value.file else ""
-    side = f"in the run of {reference}" if difference.branch_is_references else "on this backend"
+    side = f"in the run of {reference}" if difference.branch_in_reference else "on this backend"
     return (
-        f"This line runs only {side}. It feeds {value.name}{where}, which {parting}. Make the branches "
+        f"This line runs only {side}. It feeds {value.name}{where}, which {differs}. Make the branches "
         "compute the same; in attention, mind the mask's polarity and the scale."
     )
 
@@ -191,7 +197,7 @@ def _percent(share: float) -> str:
 
 
 def _check_redirections(run: _Rehearsed, reference: _Rehearsed) -> None:
-    """A script that asks for CUDA only once it has found another card was not written for CUDA alone."""
+    """Report CUDA calls that the script makes only when it finds a card: it takes any card for a GPU."""
     placed = [entry for entry in run.entries("redirected") if entry["what"] in _PLACEMENTS]
     if (
         reference.backend == REFERENCE
@@ -237,8 +243,8 @@ def _as_lost_reference(finding: Finding) -> Finding:
     return replace(finding, kind="not-simulated", message=message)
 
 
-def _is_anothers_profile(backend: str) -> bool:
-    """One variable names the card for both simulators."""
+def _profile_is_for_other_simulator(backend: str) -> bool:
+    """Whether ACCEL_SIM_PROFILE, which both simulators read, names a card of the other one."""
     wanted = os.environ.get(PROFILE_VARIABLE, "").strip().lower()
     owners = [name for name in SIMULATORS if wanted in startup.driver(name).PROFILES]
     return bool(owners) and backend not in owners

@@ -1,15 +1,17 @@
-"""Counts a script's training steps, and stops it when one too many begins."""
+"""Tells a watcher of each backward pass and optimizer step, and stops the script at the step limit."""
 
 from collections import Counter
-from collections.abc import Callable
-from functools import wraps
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd.graph import GradientEdge
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from accel.rehearsal.rank import Watcher
+from accel.rehearsal.rank import BackwardPass, Watcher
 
 
 class StepLimit:
@@ -23,29 +25,35 @@ class StepLimit:
     def install(self) -> None:
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(self._after_step)
-        make_optimizer, run_backward = Optimizer.__init__, torch.autograd.backward
+        make_optimizer, run_backward = Optimizer.__init__, torch.autograd._engine_run_backward
 
         @wraps(make_optimizer)
         def made(*args: Any, **kwargs: Any) -> None:
             self._has_optimizer = True
             make_optimizer(*args, **kwargs)
 
-        @wraps(run_backward)
-        def backward(*args: Any, **kwargs: Any) -> None:
-            # Function modes and recomputation call it again from inside.
-            if self._has_optimizer or self._in_backward:
-                return run_backward(*args, **kwargs)
-            self._begin(self)
-            self._in_backward = True
-            try:
-                run_backward(*args, **kwargs)
-            finally:
-                self._in_backward = False
-            self._watcher.after_step_by_hand()
-            self._end(self)
+        # Tensor.backward, autograd.backward and autograd.grad all come here, once for each pass.
+        def backward(roots: Sequence[Tensor | GradientEdge], *args: Any, **kwargs: Any) -> object:
+            run = partial(run_backward, roots, *args, **kwargs)
+            accumulates = bool(kwargs.get("accumulate_grad"))
+            return self._run_backward(BackwardPass(run, roots, accumulates, self._in_backward))
 
         Optimizer.__init__ = made  # type: ignore[method-assign]
-        torch.autograd.backward = backward
+        torch.autograd._engine_run_backward = backward  # type: ignore[assignment]
+
+    def _run_backward(self, backward: BackwardPass) -> object:
+        is_step = backward.accumulates and not backward.is_nested and not self._has_optimizer
+        if is_step:
+            self._begin(self)
+        self._in_backward = True
+        try:
+            result = self._watcher.run_backward(backward)
+        finally:
+            self._in_backward = backward.is_nested
+        if is_step:
+            self._watcher.after_manual_step()
+            self._end(self)
+        return result
 
     def _before_step(self, optimizer: Optimizer, *call: object) -> None:
         self._begin(optimizer)

@@ -10,8 +10,6 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
 from accel.rehearsal import overlay, scratch_copy
 from accel.rehearsal.journal import Journal, JournalWriter
 from accel.rehearsal.process import end_process_tree, python_command, read_job
@@ -28,7 +26,7 @@ _OTHER_CACHES = (
     "HF_MODULES_CACHE",
     "HF_XET_CACHE",
 )
-_ADOPT_ORPHANS = 36
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def main(folder: str) -> None:
@@ -39,11 +37,11 @@ def main(folder: str) -> None:
     (scratch / "protection").write_text(_protect(scratch), "utf-8", errors="replace")
     if sys.platform == "linux":
         # So that a process whose parent has ended is still found below this one.
-        ctypes.CDLL(None).prctl(_ADOPT_ORPHANS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     for rank in range(job.nproc or 1):
         threading.Thread(target=_run_rank, args=(scratch, script, rank), daemon=True).start()
     sys.stdin.read()
-    end_process_tree(psutil.Process())
+    end_process_tree(os.getpid())
 
 
 def _protect(scratch: Path) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 PROJECTIONS = 8
 # From the finest to the coarsest.
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
-# How the name of a value begins that an outermost module was called with.
+# The prefix of the name of an outermost module's input.
 INPUT = "the input of "
 KINDS = ("call", "output", "loss", "gradient", "weight gradient", "update")
 
@@ -41,7 +41,7 @@ class Value:
     file: str | None
     line: int | None
     summary: Summary
-    # The coarsest that the run has computed in so far.
+    # The lowest precision that the run has computed in so far.
     precision: str
     # Whether gradients will flow through it.
     trained: bool = False

@@ -18,6 +18,7 @@ from accel.simulators import startup
 
 if TYPE_CHECKING:
     from accel.backends.base import Accelerator
+    from accel.backends.redirect import Redirection
 
 _VARIABLE = "ACCEL_TEST_BACKENDS"
 _PROPERTY = "accel_backend"
@@ -25,7 +26,7 @@ _USED = "accel_device_used"
 _OUTCOMES = ("passed", "failed", "skipped", "xfailed")
 _BACKENDS = pytest.StashKey[list[str]]()
 _LEFT_OUT = pytest.StashKey[list[str]]()
-_REDIRECTION = pytest.StashKey[Any]()
+_REDIRECTION: pytest.StashKey[Redirection] = pytest.StashKey()
 _DTYPES = ("fp64", "fp32", "bf16", "fp16")
 _FLAGS = tuple(field.name for field in dataclasses.fields(Capabilities) if field.type is bool)
 
@@ -155,7 +156,7 @@ class _ResultTable:
             expected = report.skipped and hasattr(report, "wasxfail")
             self.outcomes[str(backend)][report.nodeid] = "xfailed" if expected else report.outcome
 
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if redirection := terminalreporter.config.stash.get(_REDIRECTION, None):
             terminalreporter.section("accel redirected CUDA")
             # Under pytest-xdist the calls are the workers', and this process has seen none.

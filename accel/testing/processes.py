@@ -3,12 +3,10 @@
 import multiprocessing
 import os
 import pickle
-import socket
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -16,6 +14,7 @@ from typing import Any, TypeVar
 
 from accel.backends.selection import has_device_files, selected_simulator
 from accel.errors import AccelError, SettingsError
+from accel.processes import kill_descendants, local_job_variables, loopback_variables
 from accel.simulators import startup
 from accel.testing.worker import Job, by_reference, load, serve
 
@@ -24,26 +23,53 @@ Result = TypeVar("Result")
 # Imported once, in the process that ranks are forked from. accel comes first to keep vendors from
 # auto-loading, and building any torch optimizer would load the compiler in every rank.
 _PRELOADED = ["accel.testing.fork_server", "torch", "torch._dynamo", "torch.distributed.fsdp"]
-_LAST_WORDS_SECONDS = 0.3
+# For the other ranks to write their errors or stacks, once one has failed.
+_GRACE_SECONDS = 0.3
 
 
 class RankError(AccelError):
-    """A rank raised, died or ran out of time. The message holds its traceback."""
+    """A rank of `run_ranks` raised, died or ran out of time. The message holds its traceback.
+
+    Example:
+        ```python
+        with pytest.raises(RankError, match="ZeroDivisionError"):
+            run_ranks(operator.truediv, 2, 1, 0)
+        ```
+    """
 
 
 def run_ranks(
     function: Callable[..., Result],
     world_size: int,
-    *args: Any,
+    *args: object,
     backend: str = "cpu",
     timeout: float = 300.0,
     join: bool = True,
 ) -> list[Result]:
     """Call `function(*args)` on `world_size` ranks and return their results in rank order.
 
-    Each rank has this process's environment and folder, the launcher's variables, `backend` selected, its
-    device set and one thread. It has joined the process group unless `join` is false. The function must be
-    defined at the top level of a file; arguments and results are pickled, and tensors come back on the host.
+    Each rank is a process with this one's environment and working folder, torchrun's variables and one
+    thread. Arguments and results are pickled, and tensors come back on the host.
+
+    Args:
+        function: A function that is defined at the top level of a file.
+        world_size: The number of ranks.
+        *args: The arguments that every rank passes to `function`.
+        backend: The backend that each rank selects.
+        timeout: Seconds after which the ranks are ended, and their stacks are reported.
+        join: Whether each rank sets its device and joins the process group before the call.
+
+    Raises:
+        RankError: A rank raised, died or ran out of time.
+
+    Example:
+        ```python
+        from torch.distributed import get_rank
+
+        from accel.testing import run_ranks
+
+        assert run_ranks(get_rank, 2) == [0, 1]
+        ```
     """
     if not isinstance(world_size, int) or world_size < 1:
         raise SettingsError(f"run_ranks needs a world size of 1 or more, not {world_size!r}.")
@@ -85,18 +111,11 @@ def _context(backend: str) -> Any:
 
 
 def _environment(world_size: int, backend: str) -> dict[str, str]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    loopback = [name for _, name in socket.if_nameindex() if name in ("lo", "lo0")]
     return {
-        **({"GLOO_SOCKET_IFNAME": loopback[0]} if loopback else {}),
+        **loopback_variables(),
         **os.environ,
+        **local_job_variables(world_size),
         "ACCEL_BACKEND": backend,
-        "WORLD_SIZE": str(world_size),
-        "LOCAL_WORLD_SIZE": str(world_size),
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
         "OMP_NUM_THREADS": "1",
     }
 
@@ -112,7 +131,7 @@ def _first_failure(ranks: list[BaseProcess], job: Job, timeout: float) -> str | 
             running.pop(sentinel).join()
         gone = [rank for rank, process in enumerate(ranks) if process.exitcode is not None]
         if not all(job.file(rank, "result").exists() for rank in gone):
-            wait(list(running), _LAST_WORDS_SECONDS if running else 0)
+            wait(list(running), _GRACE_SECONDS if running else 0)
             break
     failed = [rank for rank, process in enumerate(ranks) if process.exitcode]
     # One rank's end breaks the others' collectives, so a silent death or the earliest error is the cause.
@@ -131,19 +150,15 @@ def _describe_hang(ranks: list[BaseProcess], job: Job, timeout: float) -> str:
     stuck = [rank for rank, process in enumerate(ranks) if process.is_alive()]
     for rank in stuck:
         job.ask_for_stack(ranks[rank].pid)
-    time.sleep(_LAST_WORDS_SECONDS)
+    time.sleep(_GRACE_SECONDS)
     stacks = "".join(f"\nRank {rank}: {_read(job.file(rank, 'stack'))}" for rank in stuck)
     return f"Ranks {stuck} of {len(ranks)} were still running after {timeout:g} s.{stacks}"
 
 
 def _end(ranks: list[BaseProcess]) -> None:
-    import psutil  # Kept out of pytest runs that start no ranks.
-
     for process in filter(BaseProcess.is_alive, ranks):
-        with suppress(psutil.NoSuchProcess):
-            for child in psutil.Process(process.pid).children(recursive=True):
-                with suppress(psutil.NoSuchProcess):
-                    child.kill()
+        assert process.pid
+        kill_descendants(process.pid)
         process.kill()
         process.join()
 

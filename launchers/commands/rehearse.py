@@ -7,7 +7,7 @@ import signal
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from accel.backends.selection import SIMULATORS, backend_names, has_device_files
 from accel.errors import SettingsError, suggest
@@ -17,10 +17,13 @@ from accel.rehearsal.report import Report
 from accel.rehearsal.session import REFERENCE, Request, rehearse
 from accel.simulators import startup
 
+if TYPE_CHECKING:
+    from accel.rehearsal.full_size.report import FullSizeReport
+
 STEPS, SECONDS = 5, 90
 # Fewer steps reach the peak, and each takes longer.
 FULL_SIZE_STEPS, FULL_SIZE_SECONDS = 2, 600
-_MOST_RANKS = 16
+_MAX_RANKS = 16
 
 
 def run(args: argparse.Namespace) -> int:
@@ -30,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     # So that a cancelled CI job removes its scratch files too.
     usual = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
-        report: Any = _at_full_size(args, program) if args.hardware else _port(args, program)
+        report = _at_full_size(args, program) if args.hardware else _port(args, program)
     finally:
         signal.signal(signal.SIGTERM, usual)
     if args.json != "-":
@@ -41,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     return int(not report.passed)
 
 
-def _at_full_size(args: argparse.Namespace, program: list[str]) -> Any:
+def _at_full_size(args: argparse.Namespace, program: list[str]) -> "FullSizeReport":
     from accel.rehearsal.full_size import rehearse_at_full_size
 
     steps, seconds = args.steps or FULL_SIZE_STEPS, args.timeout or FULL_SIZE_SECONDS
@@ -62,8 +65,8 @@ def _port(args: argparse.Namespace, program: list[str]) -> Report:
         against=against,
         adds_reference=REFERENCE not in backends and not (args.record or against),
     )
-    if not 1 <= (request.nproc or 1) <= _MOST_RANKS:
-        raise SettingsError(f"A rehearsal runs 1 to {_MOST_RANKS} ranks. For a larger job, give --for.")
+    if not 1 <= (request.nproc or 1) <= _MAX_RANKS:
+        raise SettingsError(f"A rehearsal runs 1 to {_MAX_RANKS} ranks. For a larger job, give --for.")
     report, recorded = rehearse(request, _show_progress)
     if args.record and any(recorded.traces.values()):
         recording.write(Path(args.record), recorded)

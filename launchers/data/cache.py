@@ -21,7 +21,7 @@ from accel.launchers.locks import claim_if_unused, mark_in_use
 FORMAT = 2  # raise it when the same files would give other entries
 LIMIT_VARIABLE = "ACCEL_CACHE_GB"
 DEFAULT_LIMIT_GB = 50
-_REMEMBER_ABOVE = 64 * 2**20
+_CACHE_DIGEST_ABOVE_BYTES = 64 * 2**20
 _WINDOW_BYTES = 2**24
 _INDEX = "entry.json"
 
@@ -53,7 +53,7 @@ def cached(paths: list[Path], recipe: list[Any], build: Callable[[Path], dict[st
 
 def content_digest(path: Path) -> str:
     state = _state(path)
-    if state[0] <= _REMEMBER_ABOVE:
+    if state[0] <= _CACHE_DIGEST_ABOVE_BYTES:
         return _hash(path)
     # Checking a large entry must not fill the page cache. A corpus stays there, as it is read next.
     drop_pages = hasattr(os, "posix_fadvise") and cache_folder() in path.parents
@@ -127,7 +127,7 @@ def _open_if_whole(folder: Path) -> Entry | None:
 
 
 def _map(path: Path) -> Any:
-    """The map keeps the open file, and with it the mark that the entry is in use."""
+    """Memory-map a file. The map keeps it open, and so keeps the lock that prevents its eviction."""
     with open(path, "rb") as file:
         mark_in_use(file)
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""

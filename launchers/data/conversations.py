@@ -40,7 +40,7 @@ _ROLES = {
 @dataclass(frozen=True)
 class Conversation:
     messages: list[dict[str, Any]]
-    # The places of the messages to learn from.
+    # The indices of the messages to train on.
     trained: list[int]
     tools: Any
 
@@ -71,13 +71,13 @@ def conversation_of(record: Mapping[str, Any], layouts: tuple[tuple[str, ...], .
     if system and not any(message["role"] == "system" for message in context + rest):
         context.insert(0, {"role": "system", "content": system})
     messages = context + rest
-    trained = [place for place in range(len(context), len(messages)) if _teaches(messages, place)]
+    trained = [index for index in range(len(context), len(messages)) if _is_trainable_reply(messages, index)]
     return Conversation(messages, trained, _list("tools", cells.get("tools")) or None)
 
 
-def _teaches(messages: list[dict[str, Any]], place: int) -> bool:
+def _is_trainable_reply(messages: list[dict[str, Any]], index: int) -> bool:
     """Whether it is a reply that says something, and whose question is not missing."""
-    message, previous = messages[place], messages[max(0, place - 1)]
+    message, previous = messages[index], messages[max(0, index - 1)]
     if previous["role"] == "user" and not previous["content"].strip():
         return False
     says_something = message["content"].strip() or message.get("tool_calls")

@@ -13,8 +13,8 @@ from accel.errors import DataError
 from accel.launchers.data.tables import place_in
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
-_EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 may be a thousand or about one
-_LARGEST = float(np.finfo(np.float32).max)
+_AMBIGUOUS_NUMBER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")  # 1,234 may be a thousand or about one
+_FP32_MAX = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class LabelColumn:
         scores = np.empty(len(self.values), np.float32)
         for row, value in enumerate(self.values):
             number = _read_number(value, point)
-            if number is None or abs(float(number)) > _LARGEST:
+            if number is None or abs(float(number)) > _FP32_MAX:
                 raise self._error(
                     row,
                     "is not a finite number written like the others. "
@@ -50,7 +50,7 @@ class LabelColumn:
             if bool(with_point) != bool(with_comma):
                 return "." if with_point else ","
         for row, value in enumerate(self.values):
-            if "," in value and _EITHER_WAY.fullmatch(value):
+            if "," in value and _AMBIGUOUS_NUMBER.fullmatch(value):
                 raise self._error(row, "may have a decimal comma or a thousands comma. Write 1234 or 1.234")
         return "."
 

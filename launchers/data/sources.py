@@ -11,9 +11,9 @@ from pathlib import Path
 
 from accel.errors import DataError, suggest
 
-_LITTER = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
+_SYSTEM_FILES = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
 # What describes data, beside it: Hugging Face's datasets, Spark, and nanoGPT's pickle, which is never opened.
-_DESCRIPTIONS = (
+_METADATA_FILES = (
     *("dataset_dict.json", "dataset_info.json", "dataset_infos.json"),
     *("_success", "_metadata", "_common_metadata", "meta.pkl"),
 )
@@ -117,7 +117,7 @@ def _data_among(paths: list[Path], pattern: str, out: str | None) -> list[Path]:
     return [
         path
         for path in paths
-        if path.name.lower() not in _DESCRIPTIONS
+        if path.name.lower() not in _METADATA_FILES
         and not in_a_run(path.parent)
         and ((listed := shards(path.parent)) is None or path.name in listed)
     ]
@@ -134,7 +134,7 @@ def _saved_shards(folder: Path) -> set[str] | None:
 
 
 def _wanted(name: str) -> bool:
-    return not name.startswith((".", "~$")) and name.lower() not in _LITTER
+    return not name.startswith((".", "~$")) and name.lower() not in _SYSTEM_FILES
 
 
 def _refuse_folder(error: OSError) -> None:

@@ -11,6 +11,8 @@ from accel.plan.settings import Settings
 
 PARTS = ("train", "valid", "test")
 Files = dict[str, list[Path]]  # by part
+# For each file, the part that its name gives, if any, and the other words of the name.
+_Names = dict[Path, tuple[str | None, str]]
 
 _WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -19,7 +21,7 @@ _WORDS = {
 }
 # A project's train.py and test.py are not its data's parts.
 _PROGRAMS = (".py", ".ipynb", ".sh", ".js", ".ts", ".c", ".cpp", ".go", ".rs", ".java", ".md", ".rst")
-_PAPERWORK = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?", re.IGNORECASE)
+_README_OR_LICENCE = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?", re.IGNORECASE)
 
 
 def find_parts(settings: Settings) -> tuple[Files, list[str]]:
@@ -30,12 +32,13 @@ def find_parts(settings: Settings) -> tuple[Files, list[str]]:
         for part, patterns in (("valid", settings.valid_data), ("test", settings.test_data))
         if patterns
     }
-    named = _by_name(found)
+    names = _read_names(found)
+    named = _by_name(names)
     if named and settings.file_splits:
         files = named
     else:
-        paperwork = _paperwork(found, settings) if settings.file_splits else []
-        files = {"train": [path for path in found if path not in paperwork], "valid": [], "test": []}
+        readmes = _readmes_and_licences(found, settings) if settings.file_splits else []
+        files = {"train": [path for path in found if path not in readmes], "valid": [], "test": []}
     taken = {os.path.realpath(path) for paths in given.values() for path in paths}
     files = {
         part: given.get(part) or [path for path in paths if os.path.realpath(path) not in taken]
@@ -60,7 +63,6 @@ def find_parts(settings: Settings) -> tuple[Files, list[str]]:
             f"Left out, as belonging to no part: {describe(unused)}. To choose for yourself, add "
             "--no-file-splits, and name the held-out files with --valid-data and --test-data."
         )
-    names = _read_names(found)
     doubtful = [path for path in files["train"] if names[path][0] in PARTS[1:]]
     if doubtful and len(found) > 1:
         notes.append(
@@ -70,23 +72,23 @@ def find_parts(settings: Settings) -> tuple[Files, list[str]]:
     return files, notes
 
 
-def _paperwork(paths: list[Path], settings: Settings) -> list[Path]:
+def _readmes_and_licences(paths: list[Path], settings: Settings) -> list[Path]:
     """The README and licence of a downloaded data set, unless they were asked for or lie among other text."""
     asked = {Path(os.path.expanduser(pattern)) for pattern in settings.data}
-    papers = [path for path in paths if _PAPERWORK.fullmatch(path.name) and path not in asked]
-    others = [path for path in paths if path not in papers]
+    readmes = [path for path in paths if _README_OR_LICENCE.fullmatch(path.name) and path not in asked]
+    others = [path for path in paths if path not in readmes]
     if (
-        papers
+        readmes
         and others
         and all(is_token_file(path) or is_table(path, settings.text_column) for path in others)
     ):
-        return papers
+        return readmes
     return []
 
 
-def _by_name(paths: list[Path]) -> Files | None:
+def _by_name(names: _Names) -> Files | None:
     """The parts, if the names set some files apart from the training data."""
-    names = _read_names(paths)
+    paths = list(names)
     files = {part: [path for path in paths if names[path][0] == part] for part in PARTS}
     held_out = {names[path][1] for path in files["valid"] + files["test"]}
     trained = {names[path][1] for path in files["train"]}
@@ -99,8 +101,8 @@ def _by_name(paths: list[Path]) -> Files | None:
     return files if apart and files["train"] else None
 
 
-def _read_names(paths: list[Path]) -> dict[Path, tuple[str | None, str]]:
-    """A folder that holds all of them says nothing of their parts."""
+def _read_names(paths: list[Path]) -> _Names:
+    """Names are read from below the files' common folder, whose own name cannot tell them apart."""
     root = os.path.commonpath([os.path.dirname(os.path.abspath(path)) for path in paths])
     return {path: _read_name(Path(os.path.relpath(path, root))) for path in paths}
 

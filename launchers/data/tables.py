@@ -245,7 +245,7 @@ def _rows(file: TextFile, header: _Header) -> Iterator[tuple[int, list[str]]]:
     def body() -> Iterator[str]:
         return islice(file.lines(), header.line, None)
 
-    # Many TSV files quote nothing, so a lone " is only text. Their sign is one whole row on every line.
+    # Many TSV files quote nothing, so a lone " is only text. In those, every line is one whole row.
     width = len(header.names)
     if header.separator == "\t" and all(line.count("\t") == width - 1 for line in body() if line.strip()):
         for number, line in enumerate(body(), header.line + 1):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from itertools import accumulate, takewhile
@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from accel.errors import DataError
@@ -29,12 +30,12 @@ class _Generation(Extension):
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: Any) -> nodes.Node:
+    def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
         return nodes.CallBlock(self.call_method("_mark"), [], [], body).set_lineno(line)
 
-    def _mark(self, caller: Any) -> str:
+    def _mark(self, caller: Callable[[], str]) -> str:
         return f"{_OPEN}{caller()}{_CLOSE}"
 
 
@@ -43,10 +44,10 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(
-    value: Any,
+    value: object,
     ensure_ascii: bool = False,
-    indent: Any = None,
-    separators: Any = None,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter escapes for HTML."""
@@ -89,29 +90,29 @@ class ChatTemplate:
         self._end = "" if self.end_of_turn is None else self.inner.id_to_token(self.end_of_turn) or ""
         self._closing = "".join(tail.partition(self._end)[:2]) if self._end else tail
 
-    def render(self, messages: Sequence[Message], tools: Any = None, reply: bool = False) -> str:
+    def render(self, messages: Sequence[Message], tools: object = None, reply: bool = False) -> str:
         """With `reply`, the text ends where the assistant's next turn begins."""
         return _unmarked(self._run(messages, tools, reply))
 
     def with_turns(
-        self, messages: Sequence[Message], tools: Any, trained: list[int]
+        self, messages: Sequence[Message], tools: object, trained: list[int]
     ) -> tuple[str, list[Span]]:
         """The text, and where in it the `trained` messages lie, each up to its end-of-turn token."""
         marked = self._run(messages, tools, False)
         text, spans = _unmarked(marked), _marked_spans(marked)
-        replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+        replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         if spans and trained == replies:
             spans = [(start, self._closed(text, start, end)) for start, end in spans]
         elif len(spans) == len(replies):
-            chosen = (spans[replies.index(place)] for place in trained)
+            chosen = (spans[replies.index(index)] for index in trained)
             spans = [(start, self._closed(text, start, end)) for start, end in chosen]
         else:
             spans = [
-                self._turn_by_prefix(text, messages, tools, place)
-                or self._turn_by_stand_in(text, messages, tools, place)
-                for place in trained
+                self._turn_by_prefix(text, messages, tools, index)
+                or self._turn_by_placeholder(text, messages, tools, index)
+                for index in trained
             ]
-        # A template that knows no tools writes a call as an empty turn, which would teach silence.
+        # A template that knows no tools renders a call as an empty turn, which must not be trained on.
         return text, [span for span in spans if text[slice(*span)].strip() not in ("", self._closing.strip())]
 
     def _refuse_split_tokens(self, text: str) -> None:
@@ -125,22 +126,24 @@ class ChatTemplate:
                     "and give --tokenizer FOLDER."
                 )
 
-    def _turn_by_prefix(self, text: str, messages: Sequence[Message], tools: Any, place: int) -> Span | None:
+    def _turn_by_prefix(
+        self, text: str, messages: Sequence[Message], tools: object, index: int
+    ) -> Span | None:
         """What the turn adds to the conversation before it. None where later turns change how it reads."""
-        if not place:
+        if not index:
             return None
         before, through = (
-            self.render(messages[:place], tools, True),
-            self.render(messages[: place + 1], tools),
+            self.render(messages[:index], tools, True),
+            self.render(messages[: index + 1], tools),
         )
         if not (text.startswith(through) and through.startswith(before)):
             return None
         end = through.rfind(self._end, len(before)) if self._end else -1
         return len(before), len(through) if end < 0 else end + len(self._end)
 
-    def _turn_by_stand_in(self, text: str, messages: Sequence[Message], tools: Any, place: int) -> Span:
-        """What would read otherwise if a plain reply stood in the turn's place."""
-        changed = [*messages[:place], {"role": "assistant", "content": _STAND_IN}, *messages[place + 1 :]]
+    def _turn_by_placeholder(self, text: str, messages: Sequence[Message], tools: object, index: int) -> Span:
+        """The span that changes when a placeholder reply replaces the turn."""
+        changed = [*messages[:index], {"role": "assistant", "content": _STAND_IN}, *messages[index + 1 :]]
         with suppress(DataError):
             before, found, after = self.render(changed, tools).partition(_STAND_IN)
             # Some templates end the last turn with another token than the others.
@@ -151,17 +154,17 @@ class ChatTemplate:
             if found and is_own_turn and text.endswith(rest) and start <= end:
                 return start, end
         raise DataError(
-            f"the chat template of {self._name} does not show where message {place + 1} lies. "
+            f"the chat template of {self._name} does not show where message {index + 1} lies. "
             "Mark the assistant's part with {% generation %} in a --chat-template."
         )
 
     def _closed(self, text: str, start: int, end: int) -> int:
-        """A model that is not taught the end of its turn never stops."""
+        """Extend the span over the end-of-turn token, or the model would never learn to stop."""
         if text[start:end].rstrip().endswith(self._closing.strip()) and self._end:
             return end
         return end + len(self._closing) * text.startswith(self._closing, end)
 
-    def _run(self, messages: Sequence[Message], tools: Any, reply: bool) -> str:
+    def _run(self, messages: Sequence[Message], tools: object, reply: bool) -> str:
         values = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": reply}
         pieces, size = [], 0
         try:

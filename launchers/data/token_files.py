@@ -41,9 +41,9 @@ class TokenFile:
     def __len__(self) -> int:
         return (self._size - self.offset) // self._width
 
-    def __getitem__(self, places: np.ndarray) -> np.ndarray:
-        """One read for each stretch of consecutive places."""
-        flat = places.ravel()
+    def __getitem__(self, positions: np.ndarray) -> np.ndarray:
+        """One read for each stretch of consecutive positions."""
+        flat = positions.ravel()
         firsts = np.flatnonzero(np.diff(flat, prepend=-2) != 1)
         stretches = zip(flat[firsts].tolist(), np.diff(firsts, append=len(flat)).tolist(), strict=True)
         pieces = []
@@ -59,7 +59,7 @@ class TokenFile:
             if status.st_size != self._size or content_digest(self.path) != self.digest:
                 raise self._lost("has changed since the run began")
             self._modified = status.st_mtime_ns  # It was only touched.
-        return np.frombuffer(b"".join(pieces), self.dtype).reshape(places.shape)
+        return np.frombuffer(b"".join(pieces), self.dtype).reshape(positions.shape)
 
     def largest(self) -> int:
         largest = 0
@@ -95,15 +95,15 @@ class Tokens:
     def part(self, span: range) -> "Tokens":
         return replace(self, start=self.start + span.start, stop=self.start + span.stop)
 
-    def take(self, places: np.ndarray) -> np.ndarray:
-        """The int64 ids at these places, which wrap round at the end of the stretch."""
-        places = places % len(self) + self.start
+    def take(self, positions: np.ndarray) -> np.ndarray:
+        """The int64 ids at these positions, which wrap round at the end of the stretch."""
+        positions = positions % len(self) + self.start
         if len(self.arrays) == 1:
-            return self.arrays[0][places].astype(np.int64)
+            return self.arrays[0][positions].astype(np.int64)
         starts = np.cumsum([0, *map(len, self.arrays)])
-        owners, ids = np.searchsorted(starts, places, "right") - 1, np.empty(places.shape, np.int64)
+        owners, ids = np.searchsorted(starts, positions, "right") - 1, np.empty(positions.shape, np.int64)
         for owner in np.unique(owners):
-            ids[owners == owner] = self.arrays[owner][places[owners == owner] - starts[owner]]
+            ids[owners == owner] = self.arrays[owner][positions[owners == owner] - starts[owner]]
         return ids
 
 
@@ -152,7 +152,7 @@ def _likelier_type(head: bytes, size: int) -> str | None:
         not high.any() or (len(pairs) >= 64 and high.max() < 16 and np.mean(low >= 16) > 0.25)
     ):
         return "int32"
-    # Of 16-bit ids, the low bytes spread over all values, and the high bytes otherwise. Bytes have no sides.
+    # The low and high bytes of 16-bit ids have different histograms. With 8-bit ids the two are alike.
     even, odd = (np.bincount(side, minlength=256) / len(pairs) for side in (pairs & 255, pairs >> 8))
     is_ascii = not (pairs & 0x8080).any() and np.count_nonzero(odd) >= 8 and len(np.unique(pairs)) >= 16
     alike = len(pairs) >= 1024 and np.abs(even - odd).sum() < 0.3 and np.abs(even - 1 / 256).sum() > 0.6

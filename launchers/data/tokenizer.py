@@ -12,7 +12,7 @@ import tokenizers
 from accel.errors import DataError
 
 BERT_MARKS = {"pad": "[PAD]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
-_BROKEN = "\ufffd"
+_REPLACEMENT_CHARACTER = "\ufffd"
 
 
 class Tokenizer(ABC):
@@ -70,7 +70,7 @@ class Tokenizer(ABC):
         for token in ids:
             waiting.append(token)
             text = self._text_after(seen, waiting)
-            if text and not text.endswith(_BROKEN):
+            if text and not text.endswith(_REPLACEMENT_CHARACTER):
                 yield text
                 seen, waiting = waiting, []
         if text := self._text_after(seen, waiting):

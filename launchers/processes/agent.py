@@ -15,9 +15,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from subprocess import Popen, TimeoutExpired
-from typing import Any
 
-from torch.distributed import DistError, PrefixStore
+from torch.distributed import DistError, PrefixStore, Store
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerSpec, WorkerState
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
@@ -93,7 +92,7 @@ class _Agent(LocalElasticAgent):
         self._reaper = reaper
         self._errors = reaper.folder / "errors"
         self._errors.mkdir()
-        self._ranks: dict[int, Popen[Any]] = {}
+        self._ranks: dict[int, Popen[str]] = {}
         self._signalled_at: float | None = None
         self._abort: Failure | None = None
         self._under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
@@ -112,11 +111,11 @@ class _Agent(LocalElasticAgent):
         )
         super().__init__(spec, DefaultLogsSpecs(log_dir=str(reaper.folder)), exit_barrier_timeout=5)
 
-    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, int]:
         for record in self._errors.iterdir():
             record.unlink()
         self.failure, self._finished = None, False
-        self._pulse = (-1, time.monotonic())
+        self._last_heartbeat = (-1, time.monotonic())
         os.environ[ATTEMPT_VARIABLE] = str(self._max_restarts - self._remaining_restarts)
         watched = Path(tempfile.mkdtemp(dir=self._reaper.folder))
         os.environ[FOLDER_VARIABLE] = str(watched)
@@ -137,25 +136,26 @@ class _Agent(LocalElasticAgent):
 
     def _forward(self, number: int, frame: object) -> None:
         self._signalled_at = self._signalled_at or time.monotonic()
-        # One key press can arrive twice. A later signal means now, whatever the ranks are doing.
+        # One key press can arrive twice. A later signal ends the job at once.
         if number != signal.SIGHUP and time.monotonic() - self._signalled_at > 1:
             self._abort = Failure(time.time(), 128 + number, "accel: interrupted")
         for process in self._ranks.values():
             process.send_signal(number)
-            process.send_signal(signal.SIGCONT)  # A stopped rank hears nothing.
+            process.send_signal(signal.SIGCONT)  # A stopped rank handles no signal.
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         failure = self._abort or self._local_failure() or self._hang()
         done = all(process.poll() == 0 for process in self._ranks.values())
         if self._nodes > 1:
-            failure, done = self._confer(worker_group.store, failure, done)
+            assert worker_group.store is not None
+            failure, done = self._sync_with_other_nodes(worker_group.store, failure, done)
         if failure is None and not done:
             return RunResult(state=WorkerState.HEALTHY)
         self._end_ranks()
         if failure is None:
             return RunResult(state=WorkerState.SUCCEEDED, return_values=dict.fromkeys(self._ranks))
         self.failure = failure
-        # A user's mistake would only be made again.
+        # A restart would repeat a user's mistake (exit code 2), or undo an interrupt.
         if failure.code in (2, 130) or self._signalled_at:
             self._remaining_restarts = 0
         if self._remaining_restarts:
@@ -164,7 +164,7 @@ class _Agent(LocalElasticAgent):
         return RunResult(state=WorkerState.FAILED)
 
     def _local_failure(self) -> Failure | None:
-        """A rank that died without a word comes first: what the others report is only their losing it."""
+        """A rank that died without recording an error is the cause. The others only lost their connection."""
         codes = {rank: process.poll() for rank, process in self._ranks.items()}
         for rank, code in codes.items():
             if code and not Path(self._errors, f"{rank}.json").exists():
@@ -185,7 +185,9 @@ class _Agent(LocalElasticAgent):
         verdict = self._watchdog.verdict()
         return Failure(time.time(), HANG_CODE, verdict) if verdict else None
 
-    def _confer(self, store: Any, failure: Failure | None, done: bool) -> tuple[Failure | None, bool]:
+    def _sync_with_other_nodes(
+        self, store: Store, failure: Failure | None, done: bool
+    ) -> tuple[Failure | None, bool]:
         """Share this machine's state, and learn the job's."""
         try:
             if done and not self._finished:
@@ -207,13 +209,13 @@ class _Agent(LocalElasticAgent):
             self._remaining_restarts = 0
             return failure or Failure(time.time(), 1, "accel: lost the launcher on machine 0."), False
 
-    def _silent_neighbour(self, store: Any) -> Failure | None:
+    def _silent_neighbour(self, store: Store) -> Failure | None:
         neighbour = (self._node + 1) % self._nodes
-        store.add(f"pulse-{self._node}", 1)
-        pulse = store.add(f"pulse-{neighbour}", 0)
-        if pulse != self._pulse[0]:
-            self._pulse = (pulse, time.monotonic())
-        if time.monotonic() - self._pulse[1] < SILENCE_SECONDS:
+        store.add(f"heartbeat-{self._node}", 1)
+        beats = store.add(f"heartbeat-{neighbour}", 0)
+        if beats != self._last_heartbeat[0]:
+            self._last_heartbeat = (beats, time.monotonic())
+        if time.monotonic() - self._last_heartbeat[1] < SILENCE_SECONDS:
             return None
         return Failure(time.time(), 1, f"accel: machine {neighbour} has been silent for {SILENCE_SECONDS} s.")
 

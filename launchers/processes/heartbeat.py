@@ -1,4 +1,4 @@
-"""How a rank of `accel train` shows its launcher that it is getting on. watchdog.py reads it."""
+"""How a rank of `accel train` shows its launcher that it makes progress. watchdog.py reads it."""
 
 import faulthandler
 import os
@@ -22,7 +22,7 @@ class Heartbeat:
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._beats, self._patient = 0, True
+        self._beats, self._untimed = 0, True
         self._file: IO[bytes] | None = None
 
     @contextmanager
@@ -39,15 +39,15 @@ class Heartbeat:
     def beat(self) -> None:
         self._beats += 1
         if self._file:
-            os.pwrite(self._file.fileno(), RECORD.pack(self._beats, self._timeout, self._patient), 0)
+            os.pwrite(self._file.fileno(), RECORD.pack(self._beats, self._timeout, self._untimed), 0)
 
     @contextmanager
     def timed(self, timed: bool = True) -> Iterator[None]:
         """Whether beats must come in time within this block. Outside any, they need not."""
-        before, self._patient = self._patient, not timed
+        before, self._untimed = self._untimed, not timed
         self.beat()
         try:
             yield
         finally:
-            self._patient = before
+            self._untimed = before
             self.beat()

@@ -18,7 +18,7 @@ from accel.launchers.processes.job import Job
 from accel.launchers.processes.signals import handling
 
 # ssh starts a bare shell, so the variables that steer a run go along. Tokens and keys do not.
-_PASSED_ON = re.compile(
+_FORWARDED_VARIABLES = re.compile(
     r"(ACCEL_|ASCEND|ATB_|GLOO_|HCCL_|HSA_|NCCL_|PYTORCH_|TORCH_)\w*|CUDA_HOME|DS_ACCELERATOR"
     r"|LD_LIBRARY_PATH|OMP_NUM_THREADS|PATH|PYTHONPATH|ROCM_PATH|TASK_QUEUE_ENABLE|TOOLCHAIN_HOME"
 )
@@ -47,14 +47,14 @@ def node_command(job: Job, node_rank: int) -> list[str]:
     variables = [
         f"{name}={value}"
         for name, value in sorted(os.environ.items())
-        if _PASSED_ON.fullmatch(name) and not _SECRET.search(name)
+        if _FORWARDED_VARIABLES.fullmatch(name) and not _SECRET.search(name)
     ]
     remote = f"cd {shlex.quote(os.getcwd())} && exec {shlex.join(['env', *variables, *command])}"
     return ["ssh", "-o", "BatchMode=yes", str(node.host), remote]
 
 
 def run_hosts(job: Job) -> int:
-    """Each machine's launcher stays attached through its standard input: see `obey_standard_input`."""
+    """Each machine's launcher stays attached through its standard input: see `take_signals_from_stdin`."""
     commands = [node_command(job, node_rank) for node_rank in range(len(job.nodes))]
     if any(command[0] == "ssh" for command in commands) and not shutil.which("ssh"):
         raise SettingsError(
@@ -94,13 +94,13 @@ def run_hosts(job: Job) -> int:
                 launcher.kill()
 
 
-def obey_standard_input() -> None:
-    """ssh carries no signals, so their names come as lines. The input ends when the job's head is gone."""
-    orders = os.fdopen(os.dup(0))
+def take_signals_from_stdin() -> None:
+    """ssh carries no signals, so their names come as lines. The input ends with the first launcher."""
+    signal_names = os.fdopen(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
     def listen() -> None:
-        for line in orders:
+        for line in signal_names:
             os.kill(os.getpid(), signal.Signals[line.strip()])
         os._exit(1)  # The reaper ends the ranks.
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-import runpy
 import sys
 import time
 import traceback
@@ -15,6 +14,7 @@ import accel
 from accel.backends.selection import selected_simulator
 from accel.errors import AccelError, BackendError
 from accel.launchers.terminal import error_line
+from accel.processes import run_program
 from accel.simulators import startup
 
 # How many times the job has been started again. Set only in ranks of accel's own launcher.
@@ -68,7 +68,7 @@ def main() -> None:
         failure = Failure(time.time(), 130, "accel: interrupted")
     except Exception as error:
         failed_at = time.time()
-        # In a user's script, the line that made the mistake is half of the message.
+        # A user's script keeps its traceback, which shows the line that made the mistake.
         if isinstance(error, AccelError) and program[:2] == ["-m", "accel"]:
             failure = Failure(failed_at, 2, error_line(error))
         else:
@@ -108,18 +108,11 @@ def _run(program: list[str]) -> None:
         from accel.launchers.cli import run
 
         sys.exit(run(program[2:]))
-    if program[0] == "-m":
-        sys.argv = program[1:]
-        sys.path.insert(0, os.getcwd())
-        runpy.run_module(program[1], run_name="__main__", alter_sys=True)
-    else:
-        sys.argv = program
-        sys.path.insert(0, str(Path(program[0]).resolve().parent))
-        runpy.run_path(os.path.abspath(program[0]), run_name="__main__")
+    run_program(program)
 
 
 def _users_traceback(error: Exception) -> str:
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
+    while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, run_program.__module__, "runpy"):
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames))

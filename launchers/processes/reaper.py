@@ -44,7 +44,7 @@ def signal_groups(groups: Iterable[int], number: int) -> None:
 
 
 if __name__ == "__main__":
-    # Leave the launcher's family, so that its children are the ranks and nothing else.
+    # Fork again, so that the launcher's only children are its ranks.
     if os.fork() == 0:
         lines = ["", *sys.stdin]
         signal_groups(map(int, lines[-1].split()), signal.SIGKILL)

@@ -5,7 +5,7 @@ import shlex
 import sys
 
 from accel.errors import SettingsError
-from accel.launchers.processes.hosts import node_command, obey_standard_input, run_hosts
+from accel.launchers.processes.hosts import node_command, run_hosts, take_signals_from_stdin
 from accel.launchers.processes.job import Job, threads_per_rank
 from accel.launchers.terminal import printable
 from accel.simulators import startup
@@ -21,7 +21,7 @@ def start(job: Job, dry_run: bool = False, attached: bool = False) -> int:
     if job.node_rank is None:
         return run_hosts(job)
     if attached:
-        obey_standard_input()
+        take_signals_from_stdin()
     # This process only starts the ranks, which load a simulator for themselves.
     startup.cancel()
     from accel.launchers.processes.agent import run_node  # Loads torch.

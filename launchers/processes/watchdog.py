@@ -13,10 +13,10 @@ import psutil
 
 from accel.launchers.processes.heartbeat import RECORD, STACK_SIGNAL
 
-_SECONDS_BETWEEN_LOOKS = 0.25
+_POLL_SECONDS = 0.25
 _STACK_SECONDS = 2
-# Left to another machine's launcher to name a rank, when all of this one's only wait.
-_DEFERENCE_SECONDS = 10
+# If this machine's ranks are all waiting, another machine's launcher gets this long to name the hung one.
+_OTHER_MACHINES_SECONDS = 10
 _STACKS_SHOWN, _FRAMES_SHOWN = 2, 12
 # The innermost frame of a rank that is waiting for another.
 _WAITING = re.compile(
@@ -27,20 +27,20 @@ _WAITING = re.compile(
 class Watchdog:
     def __init__(self, folder: Path, pids: Mapping[int, int], other_machines: bool) -> None:
         self._folder, self._pids = folder, pids
-        self._deference = _DEFERENCE_SECONDS * other_machines
+        self._extra_wait = _OTHER_MACHINES_SECONDS * other_machines
         self._beats = dict.fromkeys(pids, 0)
         self._idle = dict.fromkeys(pids, 0.0)
-        self._looked_at = time.monotonic()
+        self._polled_at = time.monotonic()
 
     def verdict(self) -> str | None:
         """What to tell the user, once a rank has been silent for longer than its timeout."""
-        if (passed := time.monotonic() - self._looked_at) < _SECONDS_BETWEEN_LOOKS:
+        if (passed := time.monotonic() - self._polled_at) < _POLL_SECONDS:
             return None
-        self._looked_at += passed
+        self._polled_at += passed
         records = {rank: self._record(rank) for rank in self._pids}
         stopped = [rank for rank, pid in self._pids.items() if _is_stopped(pid)]
-        for rank, (beats, _, patient) in records.items():
-            silent = beats == self._beats[rank] and (rank in stopped or not patient)
+        for rank, (beats, _, untimed) in records.items():
+            silent = beats == self._beats[rank] and (rank in stopped or not untimed)
             # Time for which this process was itself suspended, with the whole job, does not count.
             self._idle[rank] = self._idle[rank] + min(passed, 1) if silent else 0
             self._beats[rank] = beats
@@ -50,7 +50,7 @@ class Watchdog:
             return None
         stacks = self._stacks([rank for rank, (beats, _, _) in records.items() if beats])
         busy = [rank for rank, stack in stacks.items() if stack and not _WAITING.search(stack[-1])]
-        if not (stopped or busy) and overdue < self._deference:
+        if not (stopped or busy) and overdue < self._extra_wait:
             return None
         culprits = stopped or busy or list(self._pids)
         named = (

@@ -23,16 +23,16 @@ class StopRequest:
     @contextmanager
     def listening(self) -> Iterator[None]:
         names = ("SIGTERM", "SIGINT", "SIGHUP")
-        with handling([getattr(signal, name) for name in names if hasattr(signal, name)], self._hear):
+        with handling([getattr(signal, name) for name in names if hasattr(signal, name)], self._on_signal):
             yield
 
-    def _hear(self, number: int, frame: object) -> None:
+    def _on_signal(self, number: int, frame: object) -> None:
         if self._since is None:
             self._since = time.monotonic()
             if number == signal.SIGINT and current_ranks().rank == 0:
                 with suppress(OSError):  # Not `print`, which this handler may have interrupted.
                     os.write(2, b"\naccel: saving after this step. Ctrl-C again quits without saving.\n")
-        # One key press can arrive twice, from the terminal and from a launcher. A later one means now.
+        # One key press can arrive twice, from the terminal and from a launcher. A later one quits at once.
         elif time.monotonic() - self._since > 1 and (
             number == signal.SIGINT or (number == signal.SIGTERM and _is_alone())
         ):
@@ -40,5 +40,5 @@ class StopRequest:
 
 
 def _is_alone() -> bool:
-    """A launcher's copy of a scheduler's SIGTERM may be heard late, so a launcher counts those itself."""
+    """Whether no launcher is above. One may forward a scheduler's SIGTERM late, which is not a second one."""
     return current_ranks().world_size == 1 and ATTEMPT_VARIABLE not in os.environ

@@ -9,7 +9,7 @@ from accel.parallel import world
 Result = TypeVar("Result")
 
 
-def on_first_rank(work: Callable[..., Result], *args: Any) -> Result:
+def on_first_rank(work: Callable[..., Result], *args: object) -> Result:
     """Every rank gets the result, or raises the error, so that none is left waiting for another."""
     is_first = current_ranks().rank == 0
     results: list[Any] = world.together(lambda: work(*args) if is_first else None)

@@ -203,7 +203,7 @@ def test_compare_names_the_step_where_runs_part(command, train):
     train("a")
     train("b", "--stop-at", 5)
     train("b", "--resume", "--lr", 0.05)
-    assert "part at step 7" in command("compare", "a", "b").out
+    assert "first differ at step 7" in command("compare", "a", "b").out
 
 
 def test_the_manual_lists_every_flag_as_the_command_has_it():

@@ -24,8 +24,8 @@ def run(write):
             [4.0, 3.0001, 2.0, 1.0],
             "agree within 0.0001 (largest gap 3.3e-05) on all 3 steps in common. They have 3 and 4.",
         ),
-        ([4.0, 3.001, 9.0], "part at step 2: loss 3 against 3.001"),
-        ([4.0, 3.0, None], "part at step 3: loss 2 against nan"),
+        ([4.0, 3.001, 9.0], "first differ at step 2: loss 3 against 3.001"),
+        ([4.0, 3.0, None], "first differ at step 3: loss 2 against nan"),
     ],
 )
 def test_the_first_step_at_which_runs_part(run, tmp_path, capsys, losses, verdict):

@@ -18,6 +18,7 @@ from accel.plan.spelling import as_keywords, names_keywords
         ("Add --lora RANK.", "Add lora=RANK."),
         ("It fits with --checkpoint-activations.", "It fits with checkpoint_activations=True."),
         ("with --zero 3 --checkpoint-activations", "with zero=3, checkpoint_activations=True"),
+        ("Use --no-kernels, or --engine ddp --no-fuse.", 'Use kernels=False, or engine="ddp", fuse=False.'),
         ("set by --tf32", "set by tf32"),
         ("a rank's --batch 2 is the ranks' own", "a rank's batch=2 is the ranks' own"),
         ("Use --engine ddp, or --nproc 1.", 'Use engine="ddp", or `accel launch --nproc 1`.'),

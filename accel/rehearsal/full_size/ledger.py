@@ -5,27 +5,26 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 from torch import Tensor, UntypedStorage
 
 from accel.simulators.callers import Place, callers
 from accel.simulators.shapes_only.wrapping import untraced
 
-# A storage that has played several parts goes by the first of these.
+# A storage that has had several roles keeps the first of these.
 _ROLES = ("gathered", "weights", "optimizer", "gradients", "recomputed", "communicated")
 
 
 @dataclass(eq=False, slots=True)
 class Block:
-    """One storage. Times are places in `Ledger.changes`."""
+    """One storage. Times are indices into `Ledger.changes`."""
 
     places: tuple[Place, ...]
-    born: int
+    allocated: int
     size: int = 0
     freed: int | None = None
     role: str | None = None
-    watch: Any = None
+    watch: weakref.ref[UntypedStorage] | None = None
 
 
 @dataclass
@@ -49,7 +48,7 @@ class Ledger:
         self._live: dict[int, Block] = {}
 
     def note(self, storage: UntypedStorage) -> Block:
-        """Take up a new storage, or a new size."""
+        """Record a new storage, or a change in its size."""
         key, size = storage._cdata, storage.nbytes()
         block = self._live.get(key)
         if block is None:
@@ -70,7 +69,7 @@ class Ledger:
         if block.size:
             self.changes.append((block, -block.size))
 
-    def assign(self, role: str, tensors: Iterable[Any]) -> None:
+    def assign(self, role: str, tensors: Iterable[object]) -> None:
         for tensor in tensors:
             tensor = getattr(tensor, "_local_tensor", tensor)
             if not isinstance(tensor, Tensor) or tensor.device.type != self._device_type:

@@ -148,7 +148,7 @@ class FullSizeReport:
         return f"Work of this rank, from the script's start{' through step 1' * self.steps}"
 
     def _work(self) -> list[tuple[str, str, str]]:
-        rows = [("FLOPs", f"{self.measured['flops']:.3g}", "in matrix products, convolutions and attention")]
+        rows = [("FLOPs", f"{self.measured['flops']:.3g}", "in matmuls, convolutions and attention")]
         for row in self.measured["collectives"]:
             calls = f"{row['calls']:,} call{'s' * (row['calls'] > 1)}"
             rows.append(

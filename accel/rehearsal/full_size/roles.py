@@ -1,17 +1,16 @@
-"""Watches torch's modules, backward passes and optimizers, to learn what each storage is for."""
+"""Watches torch's modules, gradients and optimizers, to learn what each storage is for."""
 
 import gc
+from collections.abc import Sequence
 from functools import wraps
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
-from accel.parallel.calls import in_backward
 from accel.parallel.usage import graph_nodes
 from accel.rehearsal.full_size.ledger import Ledger
 from accel.simulators.shapes_only.wrapping import untraced
@@ -26,7 +25,7 @@ class Roles:
         register_module_parameter_registration_hook(
             lambda _, name, weight: ledger.assign("weights", [weight])
         )
-        move, backward = nn.Module._apply, torch.autograd.backward
+        move = nn.Module._apply
 
         @wraps(move)
         def watched_move(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -34,22 +33,10 @@ class Roles:
             ledger.assign("weights", module.parameters(recurse=False))
             return result
 
-        @wraps(backward)
-        def watched_backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
-            self._watch_leaves(tensors)
-            if in_backward():
-                return backward(tensors, *args, **kwargs)
-            ledger.begin("backward")
-            try:
-                return backward(tensors, *args, **kwargs)
-            finally:
-                ledger.begin("forward")
-
         nn.Module._apply = watched_move  # type: ignore[method-assign, assignment]
-        torch.autograd.backward = watched_backward
 
     def find_weights(self) -> None:
-        """Frozen and sharded ones too, which neither a graph nor an optimizer holds."""
+        """Search the heap once, for frozen and sharded weights that no graph or optimizer holds."""
         if not self._has_searched:
             self._has_searched = True
             tensors = [each for each in gc.get_objects() if issubclass(type(each), Tensor)]
@@ -58,13 +45,14 @@ class Roles:
     def note_optimizer(self, optimizer: Optimizer) -> None:
         members = [member for group in optimizer.param_groups for member in group["params"]]
         self._ledger.assign("gradients", (member.grad for member in members))
-        # A member that is no weight is a master copy.
+        # An optimizer's parameter that is not one of the model's is an fp32 master copy.
         self._ledger.assign("optimizer", [*members, *tree_leaves(list(optimizer.state.values()))])
 
     @untraced
-    def _watch_leaves(self, roots: Any) -> None:
+    def watch_gradients(self, roots: Sequence[object]) -> None:
+        """Mark the gradient of each parameter that a backward pass from `roots` reaches, as it arrives."""
         self.find_weights()
-        for root in tree_leaves(roots):
+        for root in roots:
             for node in graph_nodes(root) if isinstance(root, Tensor) else ():
                 leaf = getattr(node, "variable", None)
                 if isinstance(leaf, nn.Parameter) and leaf.requires_grad and leaf not in self._leaves:

@@ -8,11 +8,12 @@ from typing import Any
 
 from accel.rehearsal.full_size.kinds import KINDS
 from accel.rehearsal.full_size.ledger import Block, Ledger, Step
+from accel.simulators.callers import Place
 
 _POINTS = 240
 _HOLDERS = 30
 _KIND_OF_ROLE = {"gathered": "communication", "recomputed": "activations"}
-# What a rank sends for each byte of a collective, before the share that stays with it, in a ring.
+# In a ring of n ranks, a rank sends this many times (n - 1) / n of a collective's bytes.
 _PASSES = {"all-reduce": 2, "all-gather": 1, "reduce-scatter": 1, "all-to-all": 1, "scatter": 1}
 _SENT_WHOLE = ("broadcast", "send")
 
@@ -27,7 +28,7 @@ class Summary:
         self._kind = cache(self._find_kind)
 
     def to_json(self, allocators_peak: int) -> dict[str, Any]:
-        """The allocator's own peak also has what it rounds up."""
+        """`allocators_peak` includes the allocator's rounding, which counts as "other"."""
         work = _work(self._steps[max(0, len(self._steps) - 2)])
         if not self._totals:
             return {"peak": None, "series": [], "largest": {}, **work}
@@ -44,7 +45,7 @@ class Summary:
         return {"peak": peak, "series": series, "largest": largest, **work}
 
     def _fullest_step(self) -> tuple[int, int, int]:
-        """Of steps that are as full, the last whole one, which has no set-up in it."""
+        """The step with the peak. On a tie, the last complete one, because the first includes the set-up."""
         starts = [step.start for step in self._steps]
         spans = [
             (n, *span) for n, span in enumerate(zip(starts, [*starts[1:], len(self._totals)], strict=True))
@@ -61,11 +62,15 @@ class Summary:
             return _KIND_OF_ROLE.get(block.role, block.role)
         freed = len(self._changes) + 1 if block.freed is None else block.freed
         # The backward passes that began while it lived.
-        first, last = bisect_right(self._backwards, block.born), bisect_right(self._backwards, freed)
+        first, last = bisect_right(self._backwards, block.allocated), bisect_right(self._backwards, freed)
         if block.role:
             # Tensor parallelism saves what it has reduced or gathered.
             is_saved = last > first and block.freed is not None and self._phase_at(freed) == "backward"
-            return "activations" if is_saved and self._phase_at(block.born) == "forward" else "communication"
+            return (
+                "activations"
+                if is_saved and self._phase_at(block.allocated) == "forward"
+                else "communication"
+            )
         if block.freed is None and (not self._backwards or (not first and len(self._steps) > 1)):
             return "other"
         return "activations" if last > first else "temporaries"
@@ -75,8 +80,8 @@ class Summary:
         for block, change in self._changes[: moment + 1]:
             sizes[block] += change
         parts = dict.fromkeys(KINDS, 0)
-        lines: Counter[Any] = Counter()
-        tensors: Counter[Any] = Counter()
+        lines: Counter[tuple[str, tuple[Place, ...]]] = Counter()
+        tensors: Counter[tuple[str, tuple[Place, ...]]] = Counter()
         for block, size in (+sizes).items():
             parts[self._kind(block)] += size
             lines[self._kind(block), block.places] += size

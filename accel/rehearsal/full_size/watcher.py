@@ -25,19 +25,19 @@ from accel.rehearsal.full_size.ledger import Ledger
 from accel.rehearsal.full_size.roles import Roles
 from accel.rehearsal.full_size.summary import Summary
 from accel.rehearsal.journal import JournalWriter
-from accel.rehearsal.rank import Watcher
+from accel.rehearsal.rank import BackwardPass, Watcher
 from accel.simulators import shapes_only
 from accel.simulators.callers import Place, callers, stack
 
 _ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF")
 _ACCEL = Path(accel.__file__).parent
 _OURS = (f"{_ACCEL}/simulators/", f"{_ACCEL}/backends/redirect/", __file__)
-# These only move values, or with stand-ins do what they do in an ordinary step.
+# Reads from these files are not reported: they only move values, or take the path of an ordinary step.
 _KNOWN_READERS = re.compile(
     rf"^{re.escape(str(_ACCEL))}/engines/|/torch(_npu/npu)?/(amp/|distributed/fsdp/|nn/modules/_functions)"
 )
 _PRINTERS = re.compile(r"/torch(_npu/utils)?/(_tensor_str|storage)\.py")
-# The vendors' process groups look for finished collectives up to a second apart.
+# A vendor's process group frees a finished collective's tensors from a thread that polls once a second.
 _WATCHDOG_SECONDS = 1.2
 _LARGE_TENSOR, _LARGEST_FILE = 2**20, 2**28
 _DECISION = "A condition here rests on values that were not computed. The real job may take another path."
@@ -59,7 +59,7 @@ class FullSizeWatcher(Watcher):
         if problem := shapes_only.why_not(hw.name):
             journal.write("unusable", message=problem)
             os._exit(2)
-        # The plan must be the real card's, on which half precision is the faster.
+        # Plan as for the real card, which computes half precision natively although this CPU may not.
         hw.capabilities = replace(
             hw.capabilities, native_bf16=options["native_bf16"], native_fp16=options["native_fp16"]
         )
@@ -90,7 +90,7 @@ class FullSizeWatcher(Watcher):
 
     def read(self, tensor: Tensor) -> None:
         if tensor.nbytes > _LARGE_TENSOR:
-            # A checkpoint may follow, whose zeros could fill the disk.
+            # The script may be saving a checkpoint, which could fill the disk. Limit the size of its files.
             most = resource.getrlimit(resource.RLIMIT_FSIZE)[1]
             if most == resource.RLIM_INFINITY or most > _LARGEST_FILE:
                 resource.setrlimit(resource.RLIMIT_FSIZE, (_LARGEST_FILE, most))
@@ -109,6 +109,17 @@ class FullSizeWatcher(Watcher):
         if not any(readers.search(_reader()) for readers in (_KNOWN_READERS, _PRINTERS)):
             self.journal.report("not-simulated", "value-shapes", message)
 
+    def run_backward(self, backward: BackwardPass) -> object:
+        if backward.accumulates:
+            self._roles.watch_gradients(backward.roots)
+        if backward.is_nested or not backward.accumulates:
+            return backward.run()
+        self._ledger.begin("backward")
+        try:
+            return backward.run()
+        finally:
+            self._ledger.begin("forward")
+
     def before_step(self, optimizer: Optimizer) -> None:
         self._ledger.begin("update")
         self._roles.note_optimizer(optimizer)
@@ -122,7 +133,7 @@ class FullSizeWatcher(Watcher):
         if self._updates[optimizer] >= len(self._ledger.steps):
             self._ledger.end_step()
             if len(self._ledger.steps) == 2 and self._ranks > 1:
-                # A real step leaves time for that, so DDP's first buckets are gone when it makes new ones.
+                # In a real step that thread frees DDP's first buckets before DDP rebuilds them.
                 time.sleep(_WATCHDOG_SECONDS)
         else:
             self._ledger.begin("forward")
@@ -136,10 +147,12 @@ class FullSizeWatcher(Watcher):
         self._take_readings()
         measured = Summary(self._ledger).to_json(self._peak)
         peak = measured["peak"]["bytes"] if measured["peak"] else 0
-        # The simulator cannot run that setting, under which the gaps between blocks cost next to nothing.
+        # Expandable segments all but remove fragmentation, and the simulator cannot run them.
         settings = ",".join(os.environ.get(name, "") for name in _ALLOCATOR_SETTINGS)
-        has_gaps = "expandable_segments:True" not in settings.replace(" ", "")
-        measured["fits"] = peak <= self._allocator.capacity and not (has_gaps and self._full_at is not None)
+        may_fragment = "expandable_segments:True" not in settings.replace(" ", "")
+        measured["fits"] = peak <= self._allocator.capacity and not (
+            may_fragment and self._full_at is not None
+        )
         ranks = max([self._ranks, *(ranks for step in self._ledger.steps for _, ranks in step.calls)])
         plan = planned.with_measured_memory(self._plans, measured)
         self.journal.write("measured", **measured, ranks=ranks, full_at=self._full_at, plan=plan)

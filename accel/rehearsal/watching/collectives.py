@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._ops import OpOverload
 
 from accel.rehearsal.journal import JournalWriter
-from accel.rehearsal.watching.frames import tensors_in
+from accel.rehearsal.watching.frames import Args, Kwargs, tensors_in
 from accel.simulators.callers import callers
 
 # The first of these in an operator's name, without underscores, says what it is.
@@ -27,7 +28,7 @@ _SIZED_BY = {
 }
 
 
-def note_collective(journal: JournalWriter, operator: Any, args: Any, kwargs: Any) -> None:
+def note_collective(journal: JournalWriter, operator: OpOverload, args: Args, kwargs: Kwargs) -> None:
     name = operator.__name__.replace("_", "")
     kind = next((kind for word, kind in _KINDS.items() if word in name), None)
     given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
@@ -49,7 +50,7 @@ def note_collective(journal: JournalWriter, operator: Any, args: Any, kwargs: An
     )
 
 
-def _group_of(given: dict[str, Any]) -> Any:
+def _group_of(given: Kwargs) -> dist.ProcessGroup | None:
     if "process_group" in given:
         group: Any = dist.ProcessGroup.unbox(given["process_group"])
     else:

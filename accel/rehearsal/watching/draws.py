@@ -7,23 +7,24 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
 
 from accel.backends.base import Accelerator
 from accel.data.randomness import host_state_kept, seed_host
-from accel.rehearsal.watching.frames import tensors_in
+from accel.rehearsal.watching.frames import Args, Kwargs, tensors_in
 from accel.simulators import attention
 
 _HALVES = (torch.float16, torch.bfloat16)
 # Their draws happen inside a kernel.
 _FUSED = ("attention", "rnn", "lstm", "gru", "cudnn", "sdp")
-# Where a device's generator is left, so that seeding it again can be noticed.
-_SEEN = 4
+# A device generator is left at this offset, so that an offset of 0 shows that it was seeded again.
+_USED_OFFSET = 4
 
 
 @cache
-def is_draw(operator: Any) -> bool:
+def is_draw(operator: OpOverload) -> bool:
     is_fused = any(word in operator.__name__ for word in _FUSED)
     return (
         operator.namespace == "aten" and torch.Tag.nondeterministic_seeded in operator.tags and not is_fused
@@ -33,7 +34,7 @@ def is_draw(operator: Any) -> bool:
 class Draws:
     def __init__(self, hw: Accelerator, note_error: Callable[[RuntimeError], bool]) -> None:
         self._note_error = note_error
-        self._twins: dict[int, torch.Generator] = {}
+        self._host_generators: dict[int, torch.Generator] = {}
         self._local_seed: int | None = None
         # For a script that sets no seed.
         seed_host(0)
@@ -42,13 +43,13 @@ class Draws:
             # Seeding a card leaves the host's generator alone, so it must here too.
             vars(hw).update(seed_device=lambda seed: None, set_rng_state=lambda state: None)
         elif not hw.capabilities.simulated:
-            _drop_attention_in_the_open()
+            _use_math_attention_for_dropout()
 
     def expect_local_draw(self) -> None:
         """A distributed tensor is about to draw. On some devices it rewinds the host's generator after."""
         self._local_seed = _new_seed(None)
 
-    def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def run(self, operator: OpOverload, args: Args, kwargs: Kwargs) -> object:
         if self._local_seed is not None:
             seed, self._local_seed = self._local_seed, None
             with host_state_kept():
@@ -64,21 +65,30 @@ class Draws:
                 "generator": self._on_host(kwargs["generator"], device, operator, args, kwargs),
             }
         if operator is torch.ops.aten.native_dropout.default and args[2] is not False and args[1] < 1:
-            kept = _kept(args[0], args[1], None).to(device)
+            kept = _keep_mask(args[0], args[1], None).to(device)
             return args[0] * kept / (1 - args[1]), kept
         if operator is torch.ops.aten.bernoulli_.float:
-            chance = args[1] if args[1:] else 0.5
-            return args[0].copy_(_kept(args[0], 1 - chance, kwargs.get("generator")))
+            probability = args[1] if args[1:] else 0.5
+            return args[0].copy_(_keep_mask(args[0], 1 - probability, kwargs.get("generator")))
         if "rrelu" in operator.__name__:
-            return _leak_at_random(operator, *args)
+            return _rrelu(operator, *args)
         return _draw_on_host(operator, args, kwargs, device, tensors)
 
-    def _on_host(self, generator: Any, device: torch.device, operator: Any, args: Any, kwargs: Any) -> Any:
+    def _on_host(
+        self,
+        generator: torch.Generator,
+        device: torch.device,
+        operator: OpOverload,
+        args: Args,
+        kwargs: Kwargs,
+    ) -> torch.Generator:
+        """The host generator to use in place of the script's. Reports a host one used on a device."""
         if generator.device.type != "cpu":
-            if generator.get_offset() == 0 or generator._cdata not in self._twins:
-                self._twins[generator._cdata] = torch.Generator("cpu").manual_seed(generator.initial_seed())
-                generator.set_offset(_SEEN)
-            return self._twins[generator._cdata]
+            key = generator._cdata  # type: ignore[attr-defined]
+            if generator.get_offset() == 0 or key not in self._host_generators:
+                self._host_generators[key] = torch.Generator("cpu").manual_seed(generator.initial_seed())
+                generator.set_offset(_USED_OFFSET)
+            return self._host_generators[key]
         if device.type != "cpu":
             state = generator.get_state()
             try:
@@ -94,12 +104,12 @@ def _new_seed(generator: torch.Generator | None) -> int:
     return int(torch.randint(2**62, (), generator=generator, device="cpu"))
 
 
-def _kept(like: Tensor, dropout: float, generator: torch.Generator | None) -> Tensor:
+def _keep_mask(like: Tensor, dropout: float, generator: torch.Generator | None) -> Tensor:
     return attention.dropout_mask(like.shape, dropout, _new_seed(generator))
 
 
-def _leak_at_random(
-    operator: Any,
+def _rrelu(
+    operator: OpOverload,
     x: Tensor,
     slopes: Tensor,
     lower: float = 1 / 8,
@@ -112,8 +122,10 @@ def _leak_at_random(
     return x.mul_(slopes) if operator.overloadpacket.__name__.endswith("_") else x * slopes
 
 
-def _draw_on_host(operator: Any, args: Any, kwargs: Any, device: torch.device, tensors: list[Tensor]) -> Any:
-    """In fp32 and in order, since autocast and kernels give the backends different dtypes and strides."""
+def _draw_on_host(
+    operator: OpOverload, args: Args, kwargs: Kwargs, device: torch.device, tensors: list[Tensor]
+) -> object:
+    """Draw into contiguous fp32, because dtypes and strides differ between backends."""
 
     def plain(tensor: Tensor) -> Tensor:
         host = tensor.to("cpu").contiguous()
@@ -137,7 +149,7 @@ def _draw_on_host(operator: Any, args: Any, kwargs: Any, device: torch.device, t
     return tree_map_only(Tensor, back, result)
 
 
-def _drop_attention_in_the_open() -> None:
+def _use_math_attention_for_dropout() -> None:
     """A card's fused attention draws inside its kernel, so with dropout it takes the plain formula."""
     attend = F.scaled_dot_product_attention
 

@@ -1,4 +1,4 @@
-"""Who made a call, and whether they were ready for it to fail."""
+"""Finds the frame that made a call, and whether it expects the call to fail."""
 
 import ast
 import linecache
@@ -13,21 +13,25 @@ from torch import Tensor
 
 from accel.simulators.callers import stack
 
+# The arguments of a torch function or operator.
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
 # Between a call such as F.relu(x) and the watcher lie only these modules.
-_PASSING_ON = (
+_WRAPPER_MODULES = (
     *("accel.rehearsal.", "accel.simulators.", "accel.backends.redirect.", "torch_npu.utils."),
     "torch_npu._init.",
     *("torch.overrides.", "torch.functional.", "torch.nn.functional.", "torch._tensor.", "torch._ops."),
     *("torch._jit_internal.", "torch._compile.", "torch._dynamo.", "torch.utils._device."),
 )
-# A longer `try` is a script's last resort, and no test of what the device can do.
-_LONGEST_PROBE = 3
+# A `try` of more statements is a catch-all, and not a probe of what the device can do.
+_MAX_PROBE_STATEMENTS = 3
 
 
-def direct_caller(*also_passing_on: str) -> FrameType:
+def direct_caller(*other_wrappers: str) -> FrameType:
     """The frame that called the torch function that is running now."""
     for frame in stack():
-        if not f"{frame.f_globals.get('__name__')}.".startswith(_PASSING_ON + also_passing_on):
+        if not f"{frame.f_globals.get('__name__')}.".startswith(_WRAPPER_MODULES + other_wrappers):
             break
     return frame
 
@@ -37,7 +41,7 @@ def expects(frame: FrameType, error: type[BaseException]) -> bool:
     for block in _try_blocks(frame.f_code.co_filename):
         if not block.body[0].lineno <= frame.f_lineno <= (block.body[-1].end_lineno or 0):
             continue
-        is_probe = len(block.body) <= _LONGEST_PROBE and not any(
+        is_probe = len(block.body) <= _MAX_PROBE_STATEMENTS and not any(
             isinstance(node, (ast.For, ast.While)) for node in block.body
         )
         for handler in block.handlers:
@@ -63,7 +67,7 @@ def _names_in(expression: ast.expr) -> set[str]:
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """For the watcher's own arithmetic."""
+    """Turn off the modes, autocast and autograd, for the watcher's own arithmetic."""
     with (
         torch._C.DisableTorchFunction(),
         torch._C._DisableTorchDispatch(),

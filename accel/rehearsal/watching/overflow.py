@@ -1,14 +1,13 @@
 """Finds the first operator whose finite inputs give a result too large for fp16."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 from accel.rehearsal.journal import JournalWriter
-from accel.rehearsal.watching.frames import tensors_in
+from accel.rehearsal.watching.frames import Args, Kwargs, tensors_in
 
-_LARGEST = torch.finfo(torch.float16).max
+_FP16_MAX = torch.finfo(torch.float16).max
 
 
 class OverflowWatch:
@@ -18,7 +17,7 @@ class OverflowWatch:
         # A loss scaler overflows on purpose, to find its scale.
         self.is_scaled = self.in_backward = False
 
-    def is_at_risk(self, operator: Any, arguments: Any) -> bool:
+    def is_at_risk(self, operator: OpOverload, arguments: tuple[Args, Kwargs]) -> bool:
         """Asked before the operator runs, since it may overwrite its inputs."""
         if self._has_found or (self.is_scaled and self.in_backward) or operator.is_view:
             return False
@@ -26,13 +25,13 @@ class OverflowWatch:
         if not any(each is torch.float16 for each in (kwargs.get("dtype"), *(t.dtype for t in tensors))):
             return False
         numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, float)]
-        if any(abs(number) == _LARGEST or not abs(number) < torch.inf for number in numbers):
+        if any(abs(number) == _FP16_MAX or not abs(number) < torch.inf for number in numbers):
             return False
         return operator.namespace != "c10d" and not any(
             self._is_too_large(tensor, True) for tensor in tensors
         )
 
-    def check(self, operator: Any, result: Any) -> None:
+    def check(self, operator: OpOverload, result: object) -> None:
         halves = [tensor for tensor in tensors_in(result) if tensor.dtype is torch.float16]
         # Masks are pushed to minus infinity on purpose.
         if not any(self._is_too_large(tensor, self.in_backward) for tensor in halves):
@@ -56,5 +55,5 @@ class OverflowWatch:
         if not tensor.numel() or not tensor.untyped_storage().nbytes():
             return False
         values = tensor.detach().to("cpu")
-        limit = _LARGEST if self._saturates and tensor.dtype is torch.float16 else torch.inf
+        limit = _FP16_MAX if self._saturates and tensor.dtype is torch.float16 else torch.inf
         return bool(((values.abs() if either_sign else values) >= limit).any())

@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from accel.backends.base import Accelerator
 from accel.rehearsal.journal import JournalWriter
-from accel.rehearsal.watching.frames import direct_caller, expects, tensors_in
+from accel.rehearsal.watching.frames import Args, Kwargs, direct_caller, expects, tensors_in
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+Call = tuple[Args, Kwargs]
 
 # Some misplaced tensors are refused by the vendor's own code, above the simulator's kernels.
 _MISPLACED = re.compile(
@@ -23,7 +23,7 @@ _NARROWER = {
     "bf16": {torch.bfloat16: torch.float32},
 }
 _CASTS = {"double": Tensor.float, "bfloat16": Tensor.float}
-_MOST_REPAIRS = 3
+_MAX_REPAIRS = 3
 
 
 class Repairs:
@@ -41,7 +41,7 @@ class Repairs:
         self._journal.report("not-simulated" if rule == "not-simulated" else "breaks", rule, message)
         return True
 
-    def call(self, function: Callable[..., Any], call: Call, tries: int = _MOST_REPAIRS) -> Any:
+    def call(self, function: Callable[..., Any], call: Call, tries: int = _MAX_REPAIRS) -> Any:
         """The function's result. If no repair works, its first error."""
         try:
             return function(*call[0], **call[1])
@@ -56,7 +56,7 @@ class Repairs:
             self.note(error)
             return result
 
-    def _repaired(self, rule: str, function: Any, call: Call, tries: int) -> Any:
+    def _repaired(self, rule: str, function: Callable[..., Any], call: Call, tries: int) -> Any:
         name = getattr(function, "__name__", "")
         writes_first = name == "__setitem__" or name.startswith("__i") or re.search("[a-z]_$", name)
         if rule in _NARROWER:
@@ -74,7 +74,7 @@ class Repairs:
 
 
 def _is_probe(error: Exception) -> bool:
-    """Nobody tries out a misplaced tensor. A `try` around one is for other errors, and would hide it."""
+    """Whether the caller catches the error on purpose. A tensor on the wrong device is never on purpose."""
     return _rule_of(error) != "host-tensor" and expects(direct_caller(), type(error))
 
 

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, ParamsT
 
 from accel.rehearsal.watching.frames import tensors_in
 from accel.simulators import rules
@@ -53,20 +54,20 @@ class Substitute:
     def __getitem__(self, launch_grid: object) -> "Substitute":
         return self
 
-    def __call__(self, *args: Any, **kwargs: Any) -> "Substitute":
+    def __call__(self, *args: object, **kwargs: object) -> "Substitute":
         if tensors_in((args, kwargs)) or any(isinstance(each, (nn.Module, Iterator)) for each in args):
             self._refuse()
         return self
 
 
-def _fused_adam(params: Any, lr: float = 1e-3, adam_w_mode: bool = True, **options: Any) -> Any:
+def _fused_adam(params: ParamsT, lr: float = 1e-3, adam_w_mode: bool = True, **options: Any) -> Optimizer:
     known = {name: options[name] for name in ("betas", "eps", "weight_decay", "amsgrad") if name in options}
     return (torch.optim.AdamW if adam_w_mode else torch.optim.Adam)(
         params, lr, **{"weight_decay": 0, **known}
     )
 
 
-def _fused_sgd(params: Any, lr: float, **options: Any) -> Any:
+def _fused_sgd(params: ParamsT, lr: float, **options: Any) -> Optimizer:
     names = ("momentum", "dampening", "weight_decay", "nesterov")
     return torch.optim.SGD(params, lr, **{name: options[name] for name in names if name in options})
 
@@ -97,7 +98,7 @@ def _efficient_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_bias: Any = None,
+    attn_bias: object = None,
     p: float = 0.0,
     scale: float | None = None,
 ) -> Tensor:

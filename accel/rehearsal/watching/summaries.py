@@ -28,7 +28,7 @@ def readable(tensor: Tensor) -> Tensor | None:
 
 
 def summarise(values: Tensor, noise: float = 0.0) -> Summary:
-    """Sums under fixed pseudo-random signs. Two tensors' sums differ by about their distance."""
+    """Project onto fixed random ±1 vectors. Two tensors' projections differ by about their distance."""
     flat = values.reshape(-1)
     norm, extreme = float(torch.linalg.vector_norm(flat)), 0
     if not norm < _EXTREME:

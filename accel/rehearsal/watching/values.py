@@ -19,13 +19,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from accel.rehearsal.journal import JournalWriter
 from accel.rehearsal.trace import INPUT, PRECISIONS, Summary, Value
-from accel.rehearsal.watching.frames import tensors_in, unobserved
+from accel.rehearsal.watching.frames import Args, Kwargs, tensors_in, unobserved
 from accel.rehearsal.watching.summaries import readable, summarise
 from accel.simulators.callers import Place, is_users, place_of, users_place
 
-MOST_VALUES = 100_000
+MAX_VALUES = 100_000
 # Of one call or module in one step. A long evaluation would otherwise fill the trace.
-_MOST_REPEATS = 64
+_MAX_REPEATS = 64
 # They move or label values and compute none, and some exist on only one backend.
 _MOVES = {"to", "cpu", "cuda", "npu", "pin_memory", "detach", "contiguous", "requires_grad_", "__get__"}
 # A script may wrap its model on one backend only, so these get no name.
@@ -41,9 +41,9 @@ class Tracer:
         self._journal, self._on_forward = journal, on_forward
         self._count = 0
         self._repeats: Counter[tuple[str, str, int]] = Counter()
-        self._names: Any = WeakIdKeyDictionary()
+        self._names = WeakIdKeyDictionary()
         self._roots: Counter[str] = Counter()
-        self._origins: Any = WeakIdKeyDictionary()
+        self._origins = WeakIdKeyDictionary()
         self._before_step: dict[int, list[tuple[Tensor, Tensor, Tensor]]] = {}
         self._places: list[Place | None] = []
 
@@ -61,7 +61,7 @@ class Tracer:
     def note_precision(self, precision: str) -> None:
         self.precision = max(self.precision, precision, key=PRECISIONS.index)
 
-    def note_call(self, name: str, frame: FrameType, arguments: Any, result: Any) -> None:
+    def note_call(self, name: str, frame: FrameType, arguments: tuple[Args, Kwargs], result: object) -> None:
         """`frame` is the user's own, and has called this function of torch's."""
         with unobserved():
             outputs = tensors_in(arguments[0][0] if name == "__setitem__" else result)
@@ -77,7 +77,7 @@ class Tracer:
                 number = self._note("call", identity, label, place, outputs, inputs=inputs)
             self._set_origin(outputs, number)
 
-    def note_loss(self, losses: Sequence[Any]) -> None:
+    def note_loss(self, losses: Sequence[object]) -> None:
         with unobserved():
             outputs = tensors_in(losses)
             self._note("loss", "", "the loss", users_place(), outputs, inputs=self._origins_of(outputs))
@@ -93,7 +93,7 @@ class Tracer:
             self._before_step[id(optimizer)] = kept
 
     def after_step(self, optimizer: Optimizer) -> None:
-        """Changes count by their gradient's size, since Adam makes a whole step of mere rounding noise."""
+        """Weight each change by its gradient, because Adam takes a full step where that is only noise."""
         with unobserved():
             kept, place = self._before_step.pop(id(optimizer), []), users_place()
             total = sum(float(gradient.double().square().sum()) for _, _, gradient in kept) ** 0.5
@@ -111,9 +111,11 @@ class Tracer:
                     self._write("update", name, f"{kind}'s update of {name}", place, summary)
 
     def _is_on(self) -> bool:
-        return self._count < MOST_VALUES and not (self._journal.is_forked or torch._C._is_tracing())
+        return self._count < MAX_VALUES and not (self._journal.is_forked or torch._C._is_tracing())
 
-    def _run_module(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _run_module(
+        self, call: Callable[..., object], module: nn.Module, args: Args, kwargs: Kwargs
+    ) -> object:
         name = self._name_of(module)
         if not self.modules:
             self._on_forward()
@@ -140,7 +142,7 @@ class Tracer:
             )
             self._set_origin(outputs, number)
             for output in (output for output in outputs[:1] if output.grad_fn is not None):
-                # What changes it has happened after this module, in the one around it.
+                # A fault in this gradient lies in the enclosing module, so that is the place to report.
                 around = "".join(f" inside {outer}" for outer in self.modules[-1:])
                 where = self._places[-1] if self._places else users_place()
                 what = f"the gradient{around} that reaches the output of {name}"
@@ -167,12 +169,12 @@ class Tracer:
                 )
 
     def _with_hooks(
-        self, module: nn.Module, args: Any, kwargs: Any, name: str, label: str, place: Place | None
-    ) -> tuple[Any, Any]:
+        self, module: nn.Module, args: Args, kwargs: Kwargs, name: str, label: str, place: Place | None
+    ) -> tuple[Args, Kwargs]:
         """The module gets views of its inputs, whose gradients come from this module alone."""
         views: dict[int, Tensor] = {}
 
-        def viewed(value: Any) -> Any:
+        def viewed(value: object) -> object:
             if type(value) is not Tensor or value.grad_fn is None or vars(value):
                 return value
             if id(value) not in views and value.layout == torch.strided and not value.is_nested:
@@ -189,7 +191,7 @@ class Tracer:
         if not torch.is_grad_enabled() or detaches or getattr(module, "inplace", False) is True:
             return args, kwargs
         with torch._C.DisableTorchFunction():
-            return [viewed(value) for value in args], {key: viewed(value) for key, value in kwargs.items()}
+            return tuple(map(viewed, args)), {key: viewed(value) for key, value in kwargs.items()}
 
     def _name_of(self, module: nn.Module) -> str:
         if module not in self._names:
@@ -202,7 +204,7 @@ class Tracer:
                     self._names[part] = path
         return self._names[module]
 
-    def _origins_of(self, value: Any) -> list[int]:
+    def _origins_of(self, value: object) -> list[int]:
         # Parameters are left out, because torch cannot swap a tensor that has a weak reference.
         plain = (tensor for tensor in tensors_in(value) if type(tensor) is Tensor)
         return [self._origins[tensor] for tensor in plain if tensor in self._origins][:8]
@@ -217,7 +219,7 @@ class Tracer:
     ) -> int | None:
         """The first of `tensors` stands for them all. Returns its number in the trace."""
         self._repeats[kind, identity, self.step] += 1
-        is_wanted = self._is_on() and self._repeats[kind, identity, self.step] <= _MOST_REPEATS
+        is_wanted = self._is_on() and self._repeats[kind, identity, self.step] <= _MAX_REPEATS
         values = readable(tensors[0]) if tensors and is_wanted else None
         if values is None:
             return None
@@ -232,9 +234,9 @@ class Tracer:
         value = Value(kind, identity, self.step, name, file, line, summary, self.precision, **facts)
         self._journal.write("value", **asdict(value))
         self._count += 1
-        if self._count == MOST_VALUES:
+        if self._count == MAX_VALUES:
             self._journal.report(
-                "not-simulated", "trace", f"Only the first {MOST_VALUES:,} values are compared.", []
+                "not-simulated", "trace", f"Only the first {MAX_VALUES:,} values are compared.", []
             )
         return self._count - 1
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accel.backends.base import Accelerator
 from accel.rehearsal.journal import JournalWriter
-from accel.rehearsal.watching.frames import direct_caller, tensors_in
+from accel.rehearsal.watching.frames import Args, Kwargs, direct_caller, tensors_in
 from accel.simulators.callers import Place, callers, is_plumbing, is_users
 
 _READ = "reads a value (as in .item(), float(x) or `if x`)"
@@ -43,7 +43,7 @@ class HostWaits:
 
         module.synchronize = watched
 
-    def check(self, name: str, args: Any, kwargs: Any) -> None:
+    def check(self, name: str, args: Args, kwargs: Kwargs) -> None:
         if self.in_step and (cause := self._cause(name, args, kwargs)):
             self._note(cause, direct_caller())
 
@@ -57,7 +57,7 @@ class HostWaits:
         self.in_step, self._steps = False, self._steps + 1
 
     def report(self) -> None:
-        """A wait in a single step is a check or a log line that runs now and then."""
+        """Report waits that recur. One that happens in a single step is an occasional check or log line."""
         for (places, cause), counts in list(self._seen.items()):
             message = (
                 f"Inside each step the host waits for the device, because this {cause}. "
@@ -66,7 +66,7 @@ class HostWaits:
             for _ in range(sum(counts) if len(counts) >= min(2, self._steps) else 0):
                 self._journal.report("slow", "host-wait", message, list(places))
 
-    def _cause(self, name: str, args: Any, kwargs: Any) -> str | None:
+    def _cause(self, name: str, args: Args, kwargs: Kwargs) -> str | None:
         source = args[1] if name == "copy_" else next(iter(args), None)
         if not isinstance(source, Tensor) or source.device.type != self._device_type:
             return None
@@ -80,7 +80,7 @@ class HostWaits:
         return _WAITING.get(name)
 
     def _note(self, cause: str, caller: FrameType) -> None:
-        """torch's own waits, and a trainer's, are nothing that the script could change."""
+        """Count a wait, unless it is inside torch or a trainer, where the script cannot change it."""
         path = caller.f_code.co_filename
         if self.in_step and (is_users(path) or (self._running_modules and not is_plumbing(path))):
             self._pending[tuple(callers()), cause] += 1

@@ -1,12 +1,13 @@
 """Sees each call and operator of a rehearsed script, and hands it to the parts that look for faults."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,10 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from accel.backends.base import Accelerator
 from accel.backends.redirect import Redirection
 from accel.rehearsal.journal import JournalWriter
-from accel.rehearsal.rank import Watcher
+from accel.rehearsal.rank import BackwardPass, Watcher
 from accel.rehearsal.watching.collectives import note_collective
 from accel.rehearsal.watching.draws import Draws, is_draw
-from accel.rehearsal.watching.frames import direct_caller, tensors_in, unobserved
+from accel.rehearsal.watching.frames import Args, Kwargs, direct_caller, tensors_in, unobserved
 from accel.rehearsal.watching.imports import CudaImports
 from accel.rehearsal.watching.overflow import OverflowWatch
 from accel.rehearsal.watching.repairs import Repairs
@@ -39,17 +40,17 @@ _MATH_ATTENTION = (
 class PortingWatcher(Watcher):
     def __init__(self, journal: JournalWriter, hw: Accelerator, options: Mapping[str, Any]) -> None:
         super().__init__(journal, hw, options)
-        facts = hw.capabilities
+        capabilities = hw.capabilities
         self._on_card = hw.device_type != "cpu"
         # A stand-in does not choose kernels as the vendor does.
-        self._knows_kernels = facts.simulated and "stand-in" not in str(facts.simulation)
+        self._knows_kernels = capabilities.simulated and "stand-in" not in str(capabilities.simulation)
         self._tracer = Tracer(journal, self._on_forward)
         self._repairs = Repairs(journal, hw)
         self.draws = Draws(hw, self._repairs.note)
-        self._overflow = OverflowWatch(journal, facts.overflow == "saturate")
+        self._overflow = OverflowWatch(journal, capabilities.overflow == "saturate")
         self._waits = HostWaits(journal, hw, self._tracer.modules) if self._on_card else None
         self._peak, self._used_device, self._awaits_update = 0, False, False
-        self._scalers: list[Any] = []
+        self._scalers: list[torch.amp.GradScaler] = []
         self._redirected: set[object] = set()
         # Beneath the redirection's own mode, which must see the script as its caller.
         self._calls = _Calls(self).__enter__()
@@ -62,19 +63,33 @@ class PortingWatcher(Watcher):
             startup.driver(self.hw.name).watch_host_fallbacks(self._on_host_fallback)
         CudaImports(self.journal, self.hw).install()
         self._tracer.watch_modules()
-        self._watch_backward()
         self._watch_scalers()
         self._run_compiled_code_eagerly()
         _Operators(self).__enter__()
+
+    def run_backward(self, backward: BackwardPass) -> object:
+        if not backward.is_nested:
+            self._tracer.note_loss(backward.roots)
+            # A trainer or an engine may scale the loss without a GradScaler.
+            by_library = [is_users(place.file) for place in callers()] != [True]
+            self._overflow.is_scaled = by_library or any(each.is_enabled() for each in self._scalers)
+        self._overflow.in_backward = True
+        self._on_forward()
+        try:
+            # torch turns a mode off inside the call that it handles, and a recomputed forward pass needs it.
+            with self._calls:
+                return backward.run()
+        finally:
+            self._overflow.in_backward, self._awaits_update = backward.is_nested, True
 
     def before_step(self, optimizer: Optimizer) -> None:
         self._tracer.before_step(optimizer)
 
     def after_step(self, optimizer: Optimizer) -> None:
         self._tracer.after_step(optimizer)
-        self.after_step_by_hand()
+        self.after_manual_step()
 
-    def after_step_by_hand(self) -> None:
+    def after_manual_step(self) -> None:
         self._tracer.step += 1
         self._awaits_update = False
         if self._waits:
@@ -86,7 +101,7 @@ class PortingWatcher(Watcher):
             self._waits.report()
         self._note_memory()
 
-    def run_call(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def run_call(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
         name = getattr(function, "__name__", "")
         # A backward pass that has failed halfway cannot be repeated.
         if name in ("backward", "grad", "__get__", "__set__") or self.journal.is_forked:
@@ -101,7 +116,7 @@ class PortingWatcher(Watcher):
                 self._tracer.note_call(name, caller, (args, kwargs), result)
         return result
 
-    def run_operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
+    def run_operator(self, operator: OpOverload, args: Args, kwargs: Kwargs) -> object:
         name = operator.overloadpacket.__name__
         if operator.namespace in _COLLECTIVES:
             note_collective(self.journal, operator, args, kwargs)
@@ -134,8 +149,8 @@ class PortingWatcher(Watcher):
             self._tracer.note_precision("tf32")
 
     def _rounds_to_tf32(self, name: str) -> bool:
-        facts = self.hw.capabilities
-        if facts.simulated or not self._on_card:
+        capabilities = self.hw.capabilities
+        if capabilities.simulated or not self._on_card:
             return False
         try:
             # Both vendors round a convolution's inputs by default.
@@ -143,7 +158,7 @@ class PortingWatcher(Watcher):
         except RuntimeError:  # The script has set it through torch's newer switches.
             return True
 
-    def _check_widening(self, name: str, given: tuple[Any, ...], result: Any) -> None:
+    def _check_widening(self, name: str, given: Args, result: object) -> None:
         asked = name == "double" or any(each is torch.float64 for each in given)
         if asked and getattr(result, "dtype", None) is torch.float32 and name in ("double", "to", "type"):
             message = "This card has no float64, so the cast gives float32. Compute this part on the host."
@@ -176,29 +191,9 @@ class PortingWatcher(Watcher):
             self._peak = max(self._peak, self.hw.max_memory_allocated())
             self.journal.write("memory", peak=self._peak)
 
-    def _watch_backward(self) -> None:
-        run = torch.autograd._engine_run_backward
-
-        def watched(losses: Any, *args: Any, **kwargs: Any) -> Any:
-            if not self._overflow.in_backward:
-                self._tracer.note_loss(losses)
-                # Trainers and engines bring scalers of their own.
-                by_library = [is_users(place.file) for place in callers()] != [True]
-                self._overflow.is_scaled = by_library or any(each.is_enabled() for each in self._scalers)
-            was_in_backward, self._overflow.in_backward = self._overflow.in_backward, True
-            self._on_forward()
-            try:
-                # A mode is off inside the call that it handles, and a recomputation needs the same repairs.
-                with self._calls:
-                    return run(losses, *args, **kwargs)
-            finally:
-                self._overflow.in_backward, self._awaits_update = was_in_backward, True
-
-        torch.autograd._engine_run_backward = watched  # type: ignore[assignment]
-
     def _watch_scalers(self) -> None:
-        # A vendor's subclass overrides every other method.
-        def made(kind: type, *args: Any, **kwargs: Any) -> Any:
+        # Only __new__ is left to patch: a vendor's subclass overrides every other method.
+        def made(kind: type[torch.amp.GradScaler], *args: object, **kwargs: object) -> torch.amp.GradScaler:
             self._scalers.append(object.__new__(kind))
             return self._scalers[-1]
 
@@ -218,7 +213,7 @@ class PortingWatcher(Watcher):
 
 
 def _zeroed(tensor: Tensor) -> Tensor:
-    """Whatever fresh memory held would differ between runs."""
+    """Zero the result of `empty`, whose contents would differ between runs."""
     with unobserved():
         if tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized):
             tensor.zero_()
@@ -232,7 +227,13 @@ class _Calls(TorchFunctionMode):
         super().__init__()
         self._watcher = watcher
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., object],
+        types: Sequence[type],
+        args: Args = (),
+        kwargs: Kwargs | None = None,
+    ) -> object:
         return self._watcher.run_call(func, args, kwargs or {})
 
 
@@ -249,11 +250,13 @@ class _Operators(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, func: Any, types: Sequence[type[Tensor]], args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         if func.__name__ == "run_dtensor_rng_op":
             # On CUDA a distributed tensor wraps its draw, after two offsets for the device's generator.
             func, args = args[2], args[3:]
-        is_real = isinstance(func, torch._ops.OpOverload) and torch._C._get_dispatch_mode(_FAKE_MODE) is None
+        is_real = isinstance(func, OpOverload) and torch._C._get_dispatch_mode(_FAKE_MODE) is None
         if not is_real or self._watcher.journal.is_forked:
             return func(*args, **kwargs or {})
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
@@ -265,7 +268,7 @@ class _Operators(TorchDispatchMode):
                     and hasattr(args[0], "_local_tensor")
                     and len(tensors_in(args)) == 1
                 ):
-                    # A fill needs nothing of the device's generator, whose state a stand-in keeps otherwise.
+                    # Fill the local shard directly: DTensor cannot read the stand-in's generator state.
                     self.__torch_dispatch__(func, (), (args[0]._local_tensor, *args[1:]), kwargs)
                     return args[0]
             return NotImplemented
