@@ -1,6 +1,7 @@
 site_name: accel
 theme: readthedocs
 markdown_extensions: [tables, fenced_code]
+exclude_docs: flag_tables.py
 validation:
   omitted_files: warn
   unrecognized_links: warn

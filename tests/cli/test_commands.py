@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -208,6 +209,8 @@ def test_compare_names_the_step_where_runs_part(command, train):
 
 def test_the_manual_lists_every_flag_as_the_command_has_it():
     manual = (ROOT / "docs/commands.md").read_text("utf-8")
+    rewritten = runpy.run_path(str(ROOT / "docs/flag_tables.py"))["with_current_tables"](manual)
+    assert manual == rewritten, "Run python docs/flag_tables.py."
     documented = set(re.findall(r"^\| `(-[\w-]+)[^`]*` \| (.*) \|$", manual, re.MULTILINE))
     actual = {
         (action.option_strings[0], action.help.replace("%%", "%"))
