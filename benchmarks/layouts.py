@@ -11,6 +11,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from accel.backends.reporting import format_bytes
 from accel.models.builder import model_builder
 from accel.parallel.state import shape_of
+from accel.plan.engines import ENGINES
 from accel.plan.hardware import machine_for
 from accel.plan.planner import make_plan
 from accel.plan.resolve import resolve
@@ -40,10 +41,13 @@ def row(preset: str, hardware: str) -> str:
     plan = make_plan(
         request, machine_for(hardware), shape_of(model_builder(request.settings, vocab_size=None))
     )
-    assert plan.memory is not None
     if plan.way_to_fit:
         return f"| {preset} | {hardware} | {plan.way_to_fit.partition(', with')[0]} | | | |"
     chosen = {name: getattr(plan, name) for name, plain in PLAIN.items() if getattr(plan, name) != plain}
+    if plan.mesh.replicas > 1 and plan.mesh.shards > 1:
+        chosen["shards"] = plan.shards
+    if len(ENGINES[plan.engine].zero_stages) == 1:
+        chosen.pop("zero", None)
     flags = " ".join(f"{flag(name)} {value}".removesuffix(" True") for name, value in chosen.items())
     sizes = (
         format_bytes(size) if size else "" for size in (plan.memory.peak, plan.memory.host, plan.memory.sent)

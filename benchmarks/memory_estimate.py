@@ -1,15 +1,18 @@
 """The planner's memory estimate against the measured peak of tensor memory.
 
-    python benchmarks/memory_estimate.py [--backend NAME] [--only TEXT]
+    python benchmarks/memory_estimate.py [--backend NAME] [--only TEXT] [--held-out SEED]
 
 Each run takes three steps and reports the fullest rank. A device's own allocator gives the peak. torch keeps
 no such count on the host, so there a counting allocator is compiled and put in its place; that needs c++.
+Without --held-out these are the runs that the estimate was developed against. With it, ten others are drawn
+from the seed. A seed whose results have led to a change of the estimate is spent: take a new one.
 Exits 1 if any estimate is off by more than 10%.
 """
 
 import argparse
 import ctypes
 import gc
+import random
 import subprocess
 import sys
 import tempfile
@@ -71,7 +74,8 @@ SIZES = {
     "mixed": {"layers": 6, "hidden": 192, "heads": 6, "seq_len": 96, "micro_batch": 3, "vocab": 4001},
 }
 # Ranks, family, size, and what differs from fp32 with one micro-batch a step.
-RUNS: list[tuple[int, str, str, dict[str, Any]]] = [
+Run = tuple[int, str, str, dict[str, Any]]
+RUNS: list[Run] = [
     (1, "gpt2", "wide", {}),
     (1, "gpt2", "long", {}),
     (1, "gpt2", "vocab", {}),
@@ -121,7 +125,57 @@ RUNS: list[tuple[int, str, str, dict[str, Any]]] = [
     (3, "gpt2", "mixed", {"zero": 2, "bucket_mb": 1}),
     (4, "bert", "wide", {"pipeline": 2, "zero": 1, "accumulation": 2}),
     (4, "gpt2", "long", {"pipeline": 2, "tensor_parallel": 2, "accumulation": 2}),
+    (2, "neox", "wide", {"tensor_parallel": 2, "precision": "bf16"}),
+    (2, "internlm", "vocab", {"tensor_parallel": 2, "precision": "bf16", "accumulation": 2}),
+    (2, "gpt2", "mixed", {"pipeline": 2, "precision": "bf16", "accumulation": 4}),
+    (2, "gpt2", "vocab", {"engine": "fsdp", "precision": "bf16"}),
+    (2, "neox", "mixed", {"engine": "fsdp", "precision": "bf16", "offload": "all", "accumulation": 2}),
+    (2, "internlm", "wide", {"engine": "fsdp", "offload": "all"}),
+    (4, "gpt2", "wide", {"engine": "fsdp", "tensor_parallel": 2}),
+    (4, "internlm", "long", {"engine": "fsdp", "tensor_parallel": 2, "precision": "bf16"}),
+    (4, "neox", "vocab", {"engine": "fsdp", "tensor_parallel": 2, "precision": "bf16", "accumulation": 2}),
+    (4, "gpt2", "vocab", {"engine": "fsdp", "pipeline": 2, "accumulation": 4}),
+    (4, "internlm", "mixed", {"engine": "fsdp", "pipeline": 2, "precision": "bf16", "accumulation": 3}),
+    (4, "neox", "wide", {"shards": 2, "accumulation": 2}),
+    (4, "bert", "mixed", {"shards": 2, "precision": "bf16"}),
+    (4, "gpt2", "wide", {"engine": "ddp", "tensor_parallel": 2, "precision": "bf16", "accumulation": 2}),
+    (4, "internlm", "wide", {"engine": "ddp", "pipeline": 2, "accumulation": 2}),
+    (4, "neox", "vocab", {"engine": "ddp", "pipeline": 2, "precision": "bf16", "accumulation": 4}),
 ]
+# Each draw has one run of each of these layouts.
+HELD_OUT_LAYOUTS: list[tuple[int, dict[str, Any]]] = [
+    (1, {}),
+    (2, {"engine": "fsdp"}),
+    (2, {"tensor_parallel": 2}),
+    (2, {"pipeline": 2}),
+    (4, {"engine": "fsdp", "tensor_parallel": 2}),
+    (4, {"engine": "fsdp", "pipeline": 2}),
+    (4, {"shards": 2}),
+    (4, {"engine": "ddp", "tensor_parallel": 2}),
+    (4, {"engine": "ddp", "pipeline": 2}),
+    (8, {"engine": "fsdp", "pipeline": 2, "tensor_parallel": 2}),
+]
+
+
+def held_out(seed: int) -> list[Run]:
+    """Random families, sizes, precisions and batches. No width or vocabulary is one of those in SIZES."""
+    pick = random.Random(seed).choice
+    runs = []
+    for ranks, layout in HELD_OUT_LAYOUTS:
+        options = {
+            "layers": pick([4, 5, 6, 8]),
+            "hidden": pick([160, 224, 288, 320]),
+            "heads": 4,
+            "seq_len": pick([48, 80, 112, 160]),
+            "vocab": pick([1000, 3000, 6000, 10000]),
+            "micro_batch": pick([1, 2, 4, 6]),
+            "accumulation": pick([2, 3, 4] if "pipeline" in layout else [1, 2, 3]),
+            "precision": pick(["fp32", "bf16"]),
+        }
+        if pick([False, False, True]):
+            options["checkpoint_activations"] = True
+        runs.append((ranks, pick(["gpt2", "neox", "internlm", "bert"]), "drawn", layout | options))
+    return runs
 
 
 def compile_allocator(folder: Path) -> str:
@@ -141,12 +195,13 @@ def counting_allocator(library: str) -> Any:
 
 def measure(counter: Any, family: str, size: str, options: dict[str, Any]) -> tuple[int, int]:
     """The estimate, and this rank's peak over the steps."""
-    given = {"model": family, "accumulation": 1, "precision": "fp32", "clip": 1.0} | SIZES[size] | options
+    given = (
+        {"model": family, "accumulation": 1, "precision": "fp32", "clip": 1.0} | SIZES.get(size, {}) | options
+    )
     vocab = given.pop("vocab")
     request = resolve(given)
     builder = model_builder(request.settings, vocab_size=vocab)
     plan = make_plan(request, describe(), shape_of(builder))
-    assert plan.memory is not None
 
     tokens = torch.randint(vocab, (plan.batch, given["seq_len"]), generator=torch.Generator().manual_seed(0))
     batch = {"input_ids": tokens, "labels": tokens}
@@ -159,13 +214,13 @@ def measure(counter: Any, family: str, size: str, options: dict[str, Any]) -> tu
     before = counter.memory_allocated()
     engine = build_engine(builder, plan)
     for step in range(3):
-        engine.train_step(engine.shard(batch), lambda model, rows: model(**rows))
+        engine.train_step(engine.shard(batch), lambda model, samples: model(**samples))
         if step == 0:
             counter.reset_peak_memory()
     return plan.memory.peak, counter.max_memory_allocated() - before
 
 
-def measure_all(library: str | None, runs: list[tuple[Any, ...]]) -> list[tuple[int, int] | str]:
+def measure_all(library: str | None, runs: list[Run]) -> list[tuple[int, int] | str]:
     counter = counting_allocator(library) if library else accel.get_accelerator()
     results: list[tuple[int, int] | str] = []
     for run in runs:
@@ -185,9 +240,11 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--backend")
     parser.add_argument("--only", default="", help="the runs whose line in the table holds this text")
+    parser.add_argument("--held-out", type=int, metavar="SEED", help="draw ten runs from this seed")
     arguments = parser.parse_args()
     hw = accel.get_accelerator(arguments.backend)
-    chosen = [run for run in RUNS if arguments.only in name_of(*run)]
+    candidates = RUNS if arguments.held_out is None else held_out(arguments.held_out)
+    chosen = [run for run in candidates if arguments.only in name_of(*run)]
     if not hw.capabilities.shared_device:
         chosen = [run for run in chosen if run[0] <= hw.device_count()]
 

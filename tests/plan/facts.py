@@ -10,7 +10,7 @@ from accel.plan.hardware import machine_for
 from accel.plan.machine import Machine
 from accel.plan.planner import make_plan
 from accel.plan.resolve import resolve
-from accel.plan.shape import Architecture, ModelShape
+from accel.plan.shape import Architecture, ModelShape, Parts, Section
 
 DEEPSPEED_ON_CPU = Library("0.20", lacks={"fp16": "DeepSpeed refuses fp16 on this CPU"})
 NO_DEEPSPEED = Library(problem="DeepSpeed is not installed")
@@ -43,12 +43,31 @@ def gpt(hidden=64, layers=4, heads=4, seq_len=32, vocab=256, **changes):
         dropout=0.0,
         vocabulary_head=True,
         tied=True,
+        block_kernel=True,
         block_parameters=block,
         embedding_parameters=embedding,
         head_parameters=2 * hidden,
     )
+    architecture = replace(architecture, **changes)
+    kv_heads, mlp, table = architecture.kv_heads, architecture.mlp, vocab * hidden
+    parts = Parts(
+        blocks=(Section(block, block - 6 * hidden),) * layers,
+        first_stage=Section(seq_len * hidden),
+        last_stage=Section(2 * hidden),
+        tied=Section(table, table),
+        tensor_divides=(
+            (kv_heads, f"{kv_heads} heads" if kv_heads == heads else f"{kv_heads} key and value heads"),
+            (mlp, f"MLP width of {mlp}"),
+        ),
+    )
     total = layers * block + embedding + 2 * hidden
-    return ModelShape(total, total, hidden * max(vocab, 4 * hidden), replace(architecture, **changes))
+    largest = hidden * max(vocab, 4 * hidden)
+    return ModelShape(total, total, largest, architecture, parts=parts, static_graph=True)
+
+
+def users(shape):
+    """The same model with a spec of the user's, which says how to split it and nothing of its activations."""
+    return replace(shape, architecture=None, static_graph=False)
 
 
 SMALL = gpt()

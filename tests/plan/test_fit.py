@@ -6,7 +6,7 @@ from accel.errors import SettingsError
 from accel.plan.hardware import machine_for
 from accel.plan.memory import check_fits, out_of_memory_advice
 from accel.plan.shape import ModelShape
-from tests.plan.facts import NO_DEEPSPEED, cards, cpu, gpt, plan, settings_in
+from tests.plan.facts import NO_DEEPSPEED, cards, cpu, gpt, plan, settings_in, users
 
 GPT_1B = gpt(2048, 20, 16, 1024, 50257)
 GPT_6B = gpt(3072, 53, 16, 1024, 50257)
@@ -27,6 +27,34 @@ def test_the_zero_papers_traffic():
     shape = ModelShape(10**9, 10**9, 10**6)
     sent = [plan(machine_for("8xA100"), shape, zero=stage).memory.sent for stage in range(4)]
     assert sent == [3.5e9, 3.5e9, 3.5e9, 5.25e9]
+
+
+def test_tensor_parallelism_sends_eight_bytes_for_each_hidden_element_and_block():
+    made = plan(machine_for("2xA100"), GPT_1B, tensor_parallel=2, batch=4)
+    assert made.memory.sent == 8 * (4 * 1024 * 2048) * 20
+
+
+def test_replicas_reduce_once_and_shards_after_every_micro_batch():
+    def sent(shards, accumulation):
+        shape = ModelShape(10**9, 10**9, 10**6)
+        asked = {"shards": shards, "micro_batch": 1, "accumulation": accumulation}
+        return plan(machine_for("16xA100"), shape, **asked).memory.sent / 1e9
+
+    # Two bf16 gathers and an fp32 scatter among 8 shards; an fp32 all-reduce of one shard among 2 replicas.
+    assert sent(8, 3) == 3 * (2 * 2 + 4) * 7 / 8 + 2 * 4 / 8 / 2
+    assert sent(1, 1) == sent(1, 3) == 2 * 4 * 15 / 16
+
+
+def test_the_search_shards_inside_a_node_where_that_fits():
+    made = plan(cards("64xA100", deepspeed=NO_DEEPSPEED), GPT_6B, batch=4096, pipeline=1, tensor_parallel=1)
+    assert (made.engine, made.mesh.replicas, made.mesh.shards) == ("fsdp", 8, 8)
+
+
+def test_a_users_model_is_split_only_when_nothing_else_fits():
+    assert not plan(machine_for("64xA100"), users(GPT_76B), batch=64).mesh.is_split
+    one_huge_block = users(gpt(32768, 4, 64, 1024, 50257))
+    made = plan(cards("64xA100", deepspeed=NO_DEEPSPEED), one_huge_block, batch=64)
+    assert made.mesh.tensor > 1 and made.memory.has_headroom
 
 
 def test_offload_moves_memory_to_the_host():
@@ -61,6 +89,7 @@ def test_auto_finds_a_layout_that_can_be_asked_for(hardware, shape):
         "offload",
         "pipeline",
         "tensor_parallel",
+        "shards",
         "checkpoint_activations",
         "micro_batch",
     )
@@ -118,6 +147,11 @@ def test_ranks_on_a_cpu_share_its_memory():
         ({"micro_batch": 1}, "--zero 1"),
         ({"micro_batch": 1, "zero": 3}, "--checkpoint-activations"),
         ({"micro_batch": 1, "zero": 3, "checkpoint_activations": True}, "--offload optimizer"),
+        ({"micro_batch": 1, "shards": 2, "checkpoint_activations": True}, "--shards 8"),
+        (
+            {"micro_batch": 1, "pipeline": 2, "checkpoint_activations": True},
+            "--engine fsdp --zero 3 --shards 4",
+        ),
         ({"micro_batch": 1, "offload": "all", "checkpoint_activations": True}, "more devices"),
     ],
 )

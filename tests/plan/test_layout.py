@@ -1,10 +1,11 @@
+from dataclasses import replace
 from itertools import combinations, pairwise
 
 import pytest
 
-from accel.plan.layout import stage_blocks
+from accel.plan.layout import MeshShape, stage_blocks
 from accel.plan.shape import ModelShape
-from tests.plan.facts import cards, cpu, gpt, plan, refusal
+from tests.plan.facts import cards, cpu, gpt, plan, refusal, said, users
 
 
 @pytest.mark.parametrize("vocab", [10, 2000, 50_000])
@@ -62,3 +63,42 @@ def test_a_large_mesh_is_drawn_in_short():
     drawing = next(part for part in text.split("\n\n") if part.startswith("ranks: 16 pipeline × 8 replicas"))
     assert len(drawing.splitlines()) == 11
     assert drawing.splitlines()[-2].endswith("[1016-1023]")
+
+
+def test_a_model_is_refused_with_what_its_spec_lacks():
+    shape = users(gpt())
+    shape = replace(shape, parts=replace(shape.parts, no_tensor_parallel="it has no plan for it. Add one."))
+    assert "cannot split this model: it has no plan for it. Add one. " in refusal(
+        cpu(2), shape, tensor_parallel=2
+    )
+    assert "stage 1" in str(plan(cpu(2), shape, pipeline=2))
+
+
+def test_replicas_of_shards_are_drawn_in_rank_order():
+    made = plan(cards("32xA100"), pipeline=2, tensor_parallel=2, shards=4)
+    assert made.mesh == MeshShape(pipeline=2, replicas=2, shards=4, tensor=2)
+    lines = [" ".join(line.split()) for line in str(made).splitlines()]
+    assert "stage 0 embedding + blocks 0-1 [0-7] [8-15]" in lines
+    assert "stage 1 blocks 2-3 + head [16-23] [24-31]" in lines
+    assert made.to_json()["mesh"] == {"pipeline": 2, "replicas": 2, "shards": 4, "tensor": 2}
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_a_deepspeed_config_with_zero_and_autotp_runs_on_fsdp(stage):
+    config = {"zero_optimization": {"stage": stage}, "tensor_parallel": {"autotp_size": 2}}
+    made = plan(cpu(8), deepspeed_config=config)
+    assert (made.engine, made.mesh) == ("fsdp", MeshShape(shards=4, tensor=2))
+    assert "zero_optimization.stage" in made.choices["engine"].reason
+
+
+def test_mics_is_replicas_of_shards():
+    def config(stage, size):
+        return {"zero_optimization": {"stage": stage, "mics_shard_size": size}}
+
+    made = plan(cpu(8), deepspeed_config=config(3, 4))
+    assert (made.engine, made.mesh) == ("fsdp", MeshShape(replicas=2, shards=4))
+    assert "mics_shard_size" in refusal(cpu(8), deepspeed_config=config(3, 3))
+    for stage, size, engine in ((3, -1, None), (2, 4, None), (3, 4, "deepspeed")):
+        made = plan(cpu(8), deepspeed_config=config(stage, size), engine=engine)
+        assert made.engine == "deepspeed"
+        assert "mics_shard_size in the DeepSpeed config has no effect" in said(made)

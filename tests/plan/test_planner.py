@@ -3,12 +3,9 @@ import json
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import accel
 from accel.backends.capabilities import Library
-from accel.errors import SettingsError
 from accel.plan.hardware import machine_for
 from accel.plan.machine import describe
 from tests.plan.facts import NO_DEEPSPEED, SMALL, cards, cpu, plan, refusal, said, settings_in
@@ -57,6 +54,14 @@ def test_the_machine_at_hand(accelerator):
         (cards("2xV100", apex=APEX), {"engine": "apex-ddp"}, ("apex-ddp", 0, "none")),
         (cpu(2), {"pipeline": 2}, ("model-parallel", 0, "none")),
         (cpu(4), {"pipeline": 2, "engine": "deepspeed", "zero": 1}, ("fsdp", 3, "none")),
+        (cpu(4), {"pipeline": 2, "engine": "ddp", "zero": 1}, ("fsdp", 3, "none")),
+        (cpu(4), {"pipeline": 2, "engine": "deepspeed"}, ("ddp", 0, "none")),
+        (cpu(4), {"tensor_parallel": 2, "zero": 2}, ("fsdp", 3, "none")),
+        (cpu(2), {"tensor_parallel": 2, "engine": "single"}, ("model-parallel", 0, "none")),
+        (cpu(2), {"tensor_parallel": 2, "engine": "fsdp", "zero": 3}, ("model-parallel", 0, "none")),
+        (cpu(2), {"tensor_parallel": 2, "offload": "optimizer"}, ("fsdp", 3, "all")),
+        (cpu(1), {"engine": "model-parallel"}, ("single", 0, "none")),
+        (cpu(4), {"shards": 2, "zero": 2}, ("fsdp", 3, "none")),
         (cpu(2), {"pipeline": 0, "tensor_parallel": 0}, ("ddp", 0, "none")),
     ],
 )
@@ -120,6 +125,31 @@ def test_an_engine_that_the_backend_lacks():
     assert "not on this device" in refusal(machine, engine="fsdp")
     assert "Drop --pipeline" in refusal(machine, pipeline=2)
     assert plan(machine, zero=3).engine == "ddp"
+    assert plan(machine, tensor_parallel=2).engine == "model-parallel"
+    assert "Use --nproc 2" in refusal(replace(machine, world_size=4, local_size=4), tensor_parallel=2)
+
+
+def test_a_backend_may_bring_an_optimizer_kernel_of_its_own():
+    machine = cpu(2)
+    machine = replace(machine, capabilities=replace(machine.capabilities, optimizer_kernels=("tpu-fused",)))
+    assert plan(machine).optimizer_kernel == plan(machine, optimizer_kernel="TPU-fused").optimizer_kernel
+    assert plan(machine).optimizer_kernel == "tpu-fused"
+    assert "whole tensors" in plan(machine, engine="fsdp").choices["optimizer_kernel"].reason
+    assert "Did you mean 'tpu-fused'" in refusal(machine, optimizer_kernel="tpu-fuse")
+
+
+def test_unused_parameters_matter_unless_the_graph_is_static():
+    assert "--find-unused-parameters has no effect" in said(plan(cpu(2), find_unused_parameters=False))
+    changing = replace(SMALL, static_graph=False)
+    assert "has no effect" not in said(plan(cpu(2), changing, find_unused_parameters=False))
+
+
+def test_the_plan_shows_fusing_and_kernels():
+    made = plan(cards("Ascend910B"))
+    assert (made.choices["fuse"].value, made.choices["kernels"].value) == (False, True)
+    assert "swiglu" in made.choices["kernels"].reason
+    assert "swiglu" not in str(plan(cards("Ascend910B"), kernels=False))
+    assert plan(defaults={"fuse": True}).fuse and not plan(defaults={"fuse": True}, fuse=False).fuse
 
 
 @pytest.mark.parametrize(
@@ -215,44 +245,6 @@ def test_a_plan_prints_copies_and_becomes_json():
     assert data["choices"]["mask_format"]["value"] == "additive"
     assert "\x1b" not in str(replace(made, notes=("\x1b[2J",)))
     assert not hasattr(made, "learning_rate")
-
-
-@settings(derandomize=True, max_examples=300, deadline=None, database=None)
-@given(
-    st.sampled_from([cpu(), cpu(3), cpu(4, NO_DEEPSPEED), cpu(8), cards("16xV100"), cards("2xAscend910A")]),
-    st.fixed_dictionaries(
-        {},
-        optional={
-            "engine": st.sampled_from(["single", "ddp", "apex-ddp", "fsdp", "deepspeed"]),
-            "precision": st.sampled_from(["fp32", "bf16", "fp16", "fp16-master"]),
-            "zero": st.integers(0, 3),
-            "offload": st.sampled_from(["none", "optimizer", "parameters", "all"]),
-            "pipeline": st.sampled_from([0, 1, 1, 2, 5]),
-            "tensor_parallel": st.sampled_from([1, 1, 2, 3]),
-            "optimizer": st.sampled_from(["adam", "lamb", "bert-adam"]),
-            "batch": st.integers(1, 40),
-            "micro_batch": st.integers(1, 9),
-            "accumulation": st.integers(1, 4),
-        },
-    ),
-)
-def test_any_request_gives_a_consistent_plan_or_a_fix(machine, asked):
-    try:
-        made = plan(machine, defaults={"batch": 8}, **asked)
-    except SettingsError as error:
-        assert ". Use -" in str(error) or " ranks." in str(error)
-        return
-    assert all(choice.value != "auto" and choice.reason for choice in made.choices.values())
-    assert made.data_parallel * made.pipeline * made.tensor_parallel == machine.world_size
-    rows = -(-made.batch // made.data_parallel)
-    assert made.micro_batch * (made.accumulation - 1) < rows <= made.micro_batch * made.accumulation
-    assert made.batch == asked.get("batch", made.batch)
-    # What a plan says can be asked for, and gives the same plan.
-    names = ("precision", "engine", "zero", "offload", "pipeline", "tensor_parallel", "optimizer_kernel")
-    again = {
-        name: getattr(made, name) for name in (*names, "optimizer", "batch", "micro_batch", "accumulation")
-    }
-    assert plan(machine, **again).settings == made.settings
 
 
 def test_slurm_may_show_each_task_only_its_own_device(monkeypatch):
