@@ -18,9 +18,25 @@ CHECKS: tuple[Check, ...] = (*device.CHECKS, *attention.CHECKS, *kernels.CHECKS,
 
 
 def check_backend(hw: Accelerator, quick: bool = False) -> Report:
-    """Run every check, or with `quick` those that need no training and no second process.
+    """Run the conformance suite on a backend, as `accel doctor --check` does.
 
-    A failure is recorded, never raised. The checks reseed the random generators.
+    A failed check is recorded in the report, and never raised. The checks reseed the random generators.
+
+    Args:
+        hw: The backend to check.
+        quick: Run only the checks that need no training and no second process.
+
+    Returns:
+        A report, with `passed` and `failures`. `str(report)` is Markdown.
+
+    Example:
+        ```python
+        import accel
+        from accel.testing import check_backend
+
+        report = check_backend(accel.get_accelerator(), quick=True)
+        assert report.passed, str(report)
+        ```
     """
     outcomes = tuple(run_check(check, hw) for check in CHECKS if check.quick or not quick)
     return Report(hw.name, hw.capabilities.simulated, describe_machine(hw), outcomes)
@@ -29,7 +45,7 @@ def check_backend(hw: Accelerator, quick: bool = False) -> Report:
 def run_check(check: Check, hw: Accelerator) -> Outcome:
     started = time.perf_counter()
     trace = ""
-    with warnings.catch_warnings(record=True) as said, torch.enable_grad():
+    with warnings.catch_warnings(record=True) as caught, torch.enable_grad():
         try:
             # Models and operations find their backend by device, and several may share the host's.
             get_accelerator(hw.name)
@@ -40,5 +56,5 @@ def run_check(check: Check, hw: Accelerator) -> Outcome:
             status, detail = "failed", str(error)
         except Exception as error:  # The vendor's library may raise anything.
             status, detail, trace = "failed", f"{type(error).__name__}: {error}", traceback.format_exc()
-    messages = tuple(dict.fromkeys(str(warning.message) for warning in said))
+    messages = tuple(dict.fromkeys(str(warning.message) for warning in caught))
     return Outcome(check.name, status, detail, time.perf_counter() - started, trace, messages)
