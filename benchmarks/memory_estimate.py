@@ -30,7 +30,7 @@ from accel.models.builder import model_builder
 from accel.parallel.state import shape_of
 from accel.plan.machine import describe
 from accel.plan.planner import make_plan
-from accel.plan.resolve import resolve
+from accel.plan.resolve import Request, resolve
 from accel.testing import run_ranks
 
 TOLERANCE = 0.1
@@ -193,17 +193,20 @@ def counting_allocator(library: str) -> Any:
     return counter
 
 
+def request_and_builder(given: dict[str, Any]) -> tuple[Request, Any]:
+    request = resolve({name: value for name, value in given.items() if name != "vocab"})
+    return request, model_builder(request.settings, vocab_size=given["vocab"])
+
+
 def measure(counter: Any, family: str, size: str, options: dict[str, Any]) -> tuple[int, int]:
     """The estimate, and this rank's peak over the steps."""
     given = (
         {"model": family, "accumulation": 1, "precision": "fp32", "clip": 1.0} | SIZES.get(size, {}) | options
     )
-    vocab = given.pop("vocab")
-    request = resolve(given)
-    builder = model_builder(request.settings, vocab_size=vocab)
+    request, builder = request_and_builder(given)
     plan = make_plan(request, describe(), shape_of(builder))
 
-    tokens = torch.randint(vocab, (plan.batch, given["seq_len"]), generator=torch.Generator().manual_seed(0))
+    tokens = torch.randint(given["vocab"], (plan.batch, given["seq_len"]), generator=torch.Generator().manual_seed(0))
     batch = {"input_ids": tokens, "labels": tokens}
     if family == "bert":
         columns = torch.arange(given["seq_len"])

@@ -70,7 +70,7 @@ def build_parser() -> Parser:
         ("generate", "sample text from a run or a Hugging Face model", _generate),
         ("launch", "run any script on several processes or machines", _launch),
         ("export", "write a run's model as a Hugging Face folder", _export),
-        ("compare", "plot runs together and name the first step at which they part", _compare),
+        ("compare", "plot runs together and name the first step at which their losses differ", _compare),
     ):
         usage = "%(prog)s [flags]" if name in ("plan", "train") else None
         command = commands.add_parser(
