@@ -35,7 +35,7 @@ def activations(job: Job, frozen: bool) -> Activations:
             bidirectional=model.family == "bert",
             block_kernel=model.family in ("gpt2", "bert"),
         )
-    tokens = (job.settings.micro_batch or 1) * model.seq_len
+    tokens = (job.settings.micro_batch or 1) * (model.seq_len + job.settings.soft_prompt)
     token = _Token(job, model, frozen)
     saved_by_mlp, mlp_backward = token.mlp()
     recomputed = token.recomputed() if tokens * model.mlp >= LEAN_FROM else 0
