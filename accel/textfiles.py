@@ -118,7 +118,7 @@ class TextFile:
         name, options = _COMPRESSIONS[compression][1], {}
         if compression == "zstd":
             library = import_extra(name, "zstd", f"Reading {self.path}")
-            # Large dumps are packed with `zstd --long=31`.
+            # Large dumps are compressed with `zstd --long=31`.
             options = {"options": {library.DecompressionParameter.window_log_max: 31}}
         else:
             library = import_module(name)

@@ -1,4 +1,4 @@
-"""Work done once per content: the first process builds an entry, the others wait and then share it."""
+"""The token cache, keyed by content. The first process builds an entry, and the others wait and share it."""
 
 import hashlib
 import json
@@ -7,10 +7,10 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from filelock import FileLock, Timeout
 from tqdm import tqdm
@@ -18,15 +18,17 @@ from tqdm import tqdm
 from accel.errors import DataError, SettingsError
 from accel.launchers.locks import claim_if_unused, mark_in_use
 
-FORMAT = 2  # raise it when the same files would give other entries
+FORMAT = 2  # Raise this whenever the same files would give a different entry.
 LIMIT_VARIABLE = "ACCEL_CACHE_GB"
 DEFAULT_LIMIT_GB = 50
 _CACHE_DIGEST_ABOVE_BYTES = 64 * 2**20
 _WINDOW_BYTES = 2**24
 _INDEX = "entry.json"
 
-# An entry's files by name, mapped into memory, and the facts that its builder returned.
-Entry = tuple[dict[str, Any], dict[str, Any]]
+# The JSON that an entry's builder returned.
+Metadata = dict[str, Any]
+# An entry's files by name, mapped into memory, and its metadata.
+Entry = tuple[dict[str, mmap.mmap | bytes], Metadata]
 
 
 def cache_folder() -> Path:
@@ -35,18 +37,18 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "accel" / "data"
 
 
-def cached(paths: list[Path], recipe: list[Any], build: Callable[[Path], dict[str, Any]]) -> Entry:
-    """What `build` made of these files' content and this recipe. It stays while its files are mapped."""
+def cached(paths: list[Path], recipe: Sequence[object], build: Callable[[Path], Metadata]) -> Entry:
+    """The entry for these files' content and this recipe. If it is missing, `build` fills a folder for it."""
     before = [_state(path) for path in paths]
 
-    def build_from_unchanged(folder: Path) -> dict[str, Any]:
-        facts = build(folder)
+    def build_from_unchanged(folder: Path) -> Metadata:
+        metadata = build(folder)
         for path, state in zip(paths, before, strict=True):
             if _state(path) != state:
                 raise DataError(
                     f"{path} changed while it was read. Wait until it is written, then try again."
                 )
-        return facts
+        return metadata
 
     return _entry([recipe, [content_digest(path) for path in paths]], build_from_unchanged)
 
@@ -55,14 +57,14 @@ def content_digest(path: Path) -> str:
     state = _state(path)
     if state[0] <= _CACHE_DIGEST_ABOVE_BYTES:
         return _hash(path)
-    # Checking a large entry must not fill the page cache. A corpus stays there, as it is read next.
+    # Hashing a large entry must not fill the page cache. A corpus may, because it is read again next.
     drop_pages = hasattr(os, "posix_fadvise") and cache_folder() in path.parents
-    # A large file is not read again by every rank at every start.
+    # Cache the digest too, so that every rank does not hash a large file at every start.
     key = ["digest", os.path.realpath(path), state]
     return _entry(key, lambda _: {"sha256": _hash(path, drop_pages)})[1]["sha256"]
 
 
-def progress_bar(action: str, total_bytes: int) -> "tqdm[Any]":
+def progress_bar(action: str, total_bytes: int) -> "tqdm[NoReturn]":
     seconds = 0.2 if sys.stderr.isatty() else 15  # a log file gets a line now and then
     return tqdm(
         desc=action,
@@ -75,17 +77,17 @@ def progress_bar(action: str, total_bytes: int) -> "tqdm[Any]":
     )
 
 
-def _entry(key: list[Any], build: Callable[[Path], dict[str, Any]]) -> Entry:
+def _entry(key: Sequence[object], build: Callable[[Path], Metadata]) -> Entry:
     folder = cache_folder() / hashlib.sha256(json.dumps([FORMAT, key]).encode()).hexdigest()[:32]
     limit = _limit_bytes()
-    if entry := _open_if_whole(folder):
+    if entry := _open_if_intact(folder):
         return entry
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
-            if entry := _open_if_whole(folder):
+            if entry := _open_if_intact(folder):
                 return entry
-            entry = _build_whole(folder, build)
+            entry = _build_atomically(folder, build)
             if entry[0]:
                 _evict(limit, folder)
             return entry
@@ -96,13 +98,13 @@ def _entry(key: list[Any], build: Callable[[Path], dict[str, Any]]) -> Entry:
         ) from None
 
 
-def _build_whole(folder: Path, build: Callable[[Path], dict[str, Any]]) -> Entry:
+def _build_atomically(folder: Path, build: Callable[[Path], Metadata]) -> Entry:
     partial = folder.with_suffix(".partial")
     for stale in (partial, folder):
         shutil.rmtree(stale, ignore_errors=True)
     partial.mkdir()
     try:
-        facts = build(partial)
+        metadata = build(partial)
         names = os.listdir(partial)
         for name in names:
             with open(partial / name, "rb+") as file:
@@ -111,11 +113,11 @@ def _build_whole(folder: Path, build: Callable[[Path], dict[str, Any]]) -> Entry
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     digests = {name: content_digest(folder / name) for name in names}
-    (folder / _INDEX).write_text(json.dumps({"digests": digests, "facts": facts}))
-    return {name: _map(folder / name) for name in names}, facts
+    (folder / _INDEX).write_text(json.dumps({"digests": digests, "facts": metadata}))
+    return {name: _map(folder / name) for name in names}, metadata
 
 
-def _open_if_whole(folder: Path) -> Entry | None:
+def _open_if_intact(folder: Path) -> Entry | None:
     with suppress(OSError, ValueError, KeyError, TypeError, DataError):
         index = json.loads((folder / _INDEX).read_bytes())
         files = {name: _map(folder / name) for name in index["digests"]}
@@ -126,7 +128,7 @@ def _open_if_whole(folder: Path) -> Entry | None:
     return None
 
 
-def _map(path: Path) -> Any:
+def _map(path: Path) -> mmap.mmap | bytes:
     """Memory-map a file. The map keeps it open, and so keeps the lock that prevents its eviction."""
     with open(path, "rb") as file:
         mark_in_use(file)

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from accel.errors import DataError
-from accel.launchers.data.cache import cached
+from accel.launchers.data.cache import Metadata, cached
 from accel.launchers.data.conversations import LAYOUTS, OPTIONAL, conversation_of
 from accel.launchers.data.corpus import Pass, append_ids, notes_on
 from accel.launchers.data.tables import place_in, read_records
@@ -19,7 +18,7 @@ from accel.launchers.data.token_files import Tokens
 from accel.launchers.data.tokenizer import Tokenizer
 from accel.textfiles import TextFile
 
-NOTHING = 2**62  # the first trained token of a row that has none
+NOTHING = 2**62  # in `first_trained`, for a conversation with no token to train on
 _BATCH_ROWS = 64
 
 
@@ -42,7 +41,7 @@ def tokenise_chats(paths: list[Path], tokenizer: Tokenizer, template: ChatTempla
         for line, record in reading.watch(file, read_records(file, layouts, OPTIONAL)):
             try:
                 chat = conversation_of(record, layouts)
-                # Of the messages and not of the text, in which a template may write today's date.
+                # Hash the messages and not the rendered text, which may contain today's date.
                 reading.digest.update(json.dumps(vars(chat), sort_keys=True, default=str).encode())
                 yield (
                     template.with_turns(chat.messages, chat.tools, chat.trained) if chat.trained else ("", [])
@@ -50,7 +49,7 @@ def tokenise_chats(paths: list[Path], tokenizer: Tokenizer, template: ChatTempla
             except DataError as error:
                 raise DataError(f"{place_in(file.path)} {line}: {error}") from None
 
-    def build(folder: Path) -> dict[str, Any]:
+    def build(folder: Path) -> Metadata:
         reading, counts = Pass("tokenising", paths), []
         reading.digest.update(str(tokenizer.chat_template).encode())
         with (
@@ -69,18 +68,20 @@ def tokenise_chats(paths: list[Path], tokenizer: Tokenizer, template: ChatTempla
                         append_ids(marks, trained)
                         first = trained.argmax() if trained.any() else NOTHING
                         rows.write(np.array([len(ids), first], "<i8").data)
-        return {**reading.facts(), "counts": counts}
+        return {**reading.metadata(), "counts": counts}
 
-    files, facts = cached(paths, ["chats", tokenizer.fingerprint(), tokenizer.chat_template, column], build)
+    files, metadata = cached(
+        paths, ["chats", tokenizer.fingerprint(), tokenizer.chat_template, column], build
+    )
     lengths, first_trained = np.frombuffer(files["rows.bin"], "<i8").reshape(-1, 2).T
     return Chats(
         Tokens.join(np.frombuffer(files["tokens.bin"], tokenizer.dtype)),
         Tokens.join(np.frombuffer(files["trained.bin"], "u1")),
         np.concatenate([[0], np.cumsum(lengths)]),
         first_trained,
-        facts["counts"],
-        facts["digest"],
-        notes_on(paths, facts),
+        metadata["counts"],
+        metadata["digest"],
+        notes_on(paths, metadata),
     )
 
 

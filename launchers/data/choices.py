@@ -30,7 +30,7 @@ class Selection:
     notes: list[str]
 
 
-def every(files: Files) -> list[Path]:
+def all_files(files: Files) -> list[Path]:
     return [*chain.from_iterable(files.values())]
 
 
@@ -72,7 +72,7 @@ def _unlabelled(path: Path, settings: Settings) -> bool:
 
 def choose_tokenizer(settings: Settings, selection: Selection) -> tuple[Tokenizer, list[str]]:
     """The tokenizer and notes on the choice. `chars` reads the text once for its alphabet."""
-    task, corpus, tables = selection.task, every(selection.corpus), every(selection.tables)
+    task, corpus, tables = selection.task, all_files(selection.corpus), all_files(selection.tables)
     if task == "chat" and settings.tokenizer == "chars":
         raise DataError(_NOT_FOR_CHAT.format("chars"))
     if settings.chat_template and task != "chat":

@@ -1,13 +1,19 @@
 """Parquet and Arrow files, a few rows at a time."""
 
+from __future__ import annotations
+
 import json
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from accel.errors import DataError, import_extra
 from accel.launchers.data.formats import columnar_format
 from accel.textfiles import TextFile
+
+if TYPE_CHECKING:
+    from pyarrow import RecordBatch, Schema
 
 _BATCH_BYTES = 2**20
 _BATCH_ROWS = 1024
@@ -37,29 +43,31 @@ def read_rows(
         raise DataError(f"{path} is a damaged {kind} file ({cause}). Copy or write it again.") from None
 
 
-def _parquet(source: Any) -> tuple[Any, Callable[[list[str]], Iterator[Any]]]:
+def _parquet(source: BinaryIO) -> tuple[Schema, Callable[[list[str]], Iterator[RecordBatch]]]:
     from pyarrow.parquet import ParquetFile
 
-    # With a buffer and no reading ahead, a row group of any size streams.
+    # A small buffer and no read-ahead keep memory bounded, however large a row group is.
     parquet = ParquetFile(source, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True)
 
-    def read(columns: list[str]) -> Iterator[Any]:
-        for place in range(parquet.num_row_groups):
-            group = parquet.metadata.row_group(place)
+    def read(columns: list[str]) -> Iterator[RecordBatch]:
+        for index in range(parquet.num_row_groups):
+            group = parquet.metadata.row_group(index)
             rows = min(_BATCH_ROWS, 1 + _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size))
-            yield from parquet.iter_batches(rows, [place], columns, use_threads=False)
+            yield from parquet.iter_batches(rows, [index], columns, use_threads=False)
 
     return parquet.schema_arrow, read
 
 
-def _arrow(arrow: Any, source: Any, kind: str | None) -> tuple[Any, Callable[[list[str]], Iterator[Any]]]:
+def _arrow(
+    arrow: ModuleType, source: BinaryIO, kind: str | None
+) -> tuple[Schema, Callable[[list[str]], Iterator[RecordBatch]]]:
     if kind == "arrow":
         reader = arrow.ipc.open_file(source)
         batches = map(reader.get_batch, range(reader.num_record_batches))
     else:
         reader = batches = arrow.ipc.open_stream(source)
 
-    def read(columns: list[str]) -> Iterator[Any]:
+    def read(columns: list[str]) -> Iterator[RecordBatch]:
         for batch in batches:
             chosen = batch.select(columns)
             chosen.validate(full=True)  # Arrow has no checksums, and trusts the offsets that it reads.
@@ -68,7 +76,7 @@ def _arrow(arrow: Any, source: Any, kind: str | None) -> tuple[Any, Callable[[li
     return reader.schema, read
 
 
-def _class_names(schema: Any, columns: list[str]) -> dict[str, dict[int, str]]:
+def _class_names(schema: Schema, columns: list[str]) -> dict[str, dict[int, str]]:
     """Hugging Face's datasets stores classes as numbers, -1 for none, and their names in the schema."""
     with suppress(KeyError, TypeError, ValueError, AttributeError):
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]

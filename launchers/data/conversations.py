@@ -42,7 +42,7 @@ class Conversation:
     messages: list[dict[str, Any]]
     # The indices of the messages to train on.
     trained: list[int]
-    tools: Any
+    tools: list[object] | None
 
 
 def conversation_of(record: Mapping[str, Any], layouts: tuple[tuple[str, ...], ...]) -> Conversation:
@@ -56,17 +56,17 @@ def conversation_of(record: Mapping[str, Any], layouts: tuple[tuple[str, ...], .
         )
     # A table of mixed layouts has every column in every row.
     layout = next((names for names in present if cells[plain_name(names[0])]), present[0])
-    *asking, answering = (cells[plain_name(name)] for name in layout)
-    if not asking:
-        context, rest = [], _messages(layout[0], answering)
-    elif _holds_messages(asking[0]):
-        answering = _list(layout[1], answering) if _holds_messages(answering) else answering
-        context, rest = _messages(layout[0], asking[0]), _reply(layout[1], answering)
+    *prompt, reply = (cells[plain_name(name)] for name in layout)
+    if not prompt:
+        context, rest = [], _messages(layout[0], reply)
+    elif _holds_messages(prompt[0]):
+        reply = _list(layout[1], reply) if _holds_messages(reply) else reply
+        context, rest = _messages(layout[0], prompt[0]), _reply(layout[1], reply)
     else:
         extras = [name for name in ("input", "context") if name not in layout]
         parts = [cell_text(name, cells.get(name)) for name in (layout[0], *extras)]
         context = [{"role": "user", "content": "\n\n".join(filter(str.strip, parts))}]
-        context, rest = _history(cells.get("history")) + context, _reply(layout[1], answering)
+        context, rest = _history(cells.get("history")) + context, _reply(layout[1], reply)
     system = cell_text("system", cells.get("system") or cells.get("systemprompt"))
     if system and not any(message["role"] == "system" for message in context + rest):
         context.insert(0, {"role": "system", "content": system})
@@ -80,19 +80,19 @@ def _is_trainable_reply(messages: list[dict[str, Any]], index: int) -> bool:
     message, previous = messages[index], messages[max(0, index - 1)]
     if previous["role"] == "user" and not previous["content"].strip():
         return False
-    says_something = message["content"].strip() or message.get("tool_calls")
-    return bool(message["role"] == "assistant" and message.get("weight", 1) and says_something)
+    has_content = message["content"].strip() or message.get("tool_calls")
+    return bool(message["role"] == "assistant" and message.get("weight", 1) and has_content)
 
 
-def _holds_messages(value: Any) -> bool:
+def _holds_messages(value: object) -> bool:
     return isinstance(value, list) or (isinstance(value, str) and bool(_LISTED_MESSAGES.fullmatch(value)))
 
 
-def _reply(name: str, value: Any) -> list[dict[str, Any]]:
+def _reply(name: str, value: object) -> list[dict[str, Any]]:
     return _messages(name, value if isinstance(value, list) else [{"role": "assistant", "content": value}])
 
 
-def _history(value: Any) -> list[dict[str, Any]]:
+def _history(value: object) -> list[dict[str, Any]]:
     """Alpaca's earlier turns, as pairs of a question and its answer."""
     pairs = _list("history", value)
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
@@ -104,7 +104,7 @@ def _history(value: Any) -> list[dict[str, Any]]:
     ]
 
 
-def _messages(name: str, value: Any) -> list[dict[str, Any]]:
+def _messages(name: str, value: object) -> list[dict[str, Any]]:
     messages = []
     for number, item in enumerate(_list(name, value), 1):
         # Parquet gives every message every key.
@@ -113,10 +113,11 @@ def _messages(name: str, value: Any) -> list[dict[str, Any]]:
             if isinstance(item, dict)
             else {}
         )
-        said = fields.pop("role", None) or fields.pop("from", None)
-        if (role := _ROLES.get(str(said).strip().lower())) is None:
+        given_role = fields.pop("role", None) or fields.pop("from", None)
+        if (role := _ROLES.get(str(given_role).strip().lower())) is None:
+            has = f"the role {str(given_role)[:40]!r}" if given_role else "no role"
             raise DataError(
-                f"message {number} of {name!r} has {f'the role {str(said)[:40]!r}' if said else 'no role'}. "
+                f"message {number} of {name!r} has {has}. "
                 'Write each as {"role": ..., "content": ...}, with the role system, user, assistant or tool.'
             )
         if not {"content", "value", "tool_calls"} & {str(key).lower() for key in item}:
@@ -130,12 +131,12 @@ def _messages(name: str, value: Any) -> list[dict[str, Any]]:
     return messages
 
 
-def _list(name: str, value: Any) -> list[Any]:
+def _list(name: str, value: object) -> list[Any]:
     """A cell of a CSV file holds a list as JSON, or as pandas prints it."""
-    if isinstance(value, str) and value.strip():
+    if isinstance(value, str) and (text := value).strip():
         for parse in (json.loads, _printed_value):
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                value = parse(value)
+                value = parse(text)
                 break
     # Hugging Face's datasets stores a `Sequence` of messages as one list for each key.
     if isinstance(value, dict) and all(isinstance(column, list) for column in value.values()):
@@ -148,5 +149,5 @@ def _list(name: str, value: Any) -> list[Any]:
     return []
 
 
-def _printed_value(text: str) -> Any:
+def _printed_value(text: str) -> object:
     return ast.literal_eval(_MISSING_COMMA.sub(lambda match: match[1] or "}, {", text))

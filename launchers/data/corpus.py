@@ -11,7 +11,7 @@ from typing import Any, BinaryIO, TypeVar
 import numpy as np
 
 from accel.errors import DataError
-from accel.launchers.data.cache import cached, progress_bar
+from accel.launchers.data.cache import Metadata, cached, progress_bar
 from accel.launchers.data.formats import column_names, is_table
 from accel.launchers.data.labels import LabelColumn
 from accel.launchers.data.tables import place_in, read_table
@@ -36,7 +36,7 @@ class Tokenised:
 
 
 class Pass:
-    """One reading of some files, with its progress bar, its digest and what was worth noting."""
+    """One pass over some files, with a progress bar, a digest of their text and a count of empty rows."""
 
     def __init__(self, action: str, paths: list[Path]) -> None:
         self.files = [TextFile(path) for path in paths]
@@ -80,31 +80,33 @@ class Pass:
         if batch:
             yield batch
 
-    def facts(self) -> dict[str, Any]:
-        guessed = [place for place, file in enumerate(self.files) if file.encoding == "windows-1252"]
+    def metadata(self) -> Metadata:
+        guessed = [index for index, file in enumerate(self.files) if file.encoding == "windows-1252"]
         return {"digest": self.digest.hexdigest(), "guessed": guessed, "empty_rows": self.empty_rows}
 
 
-def notes_on(paths: list[Path], facts: dict[str, Any]) -> list[str]:
-    notes = [f"{paths[place]} is not UTF-8, and was read as Windows-1252." for place in facts["guessed"][:5]]
-    return notes + [f"Rows left out because they have no text: {facts['empty_rows']:,}."] * bool(
-        facts["empty_rows"]
-    )
+def notes_on(paths: list[Path], metadata: Metadata) -> list[str]:
+    notes = [
+        f"{paths[index]} is not UTF-8, and was read as Windows-1252." for index in metadata["guessed"][:5]
+    ]
+    if metadata["empty_rows"]:
+        notes.append(f"Rows left out because they have no text: {metadata['empty_rows']:,}.")
+    return notes
 
 
 def alphabet(texts: list[Path], tables: list[Path], text_column: str) -> str:
     """Every character of these text files and of these tables' text column, in order of code point."""
 
-    def build(_: Path) -> dict[str, Any]:
+    def build(_: Path) -> Metadata:
         reading, seen = Pass("reading", texts + tables), np.zeros(sys.maxunicode + 1, bool)
         seen[ord("\n")] = bool(tables)  # it separates rows
         with reading.bar:
-            for place, file in enumerate(reading.files):
+            for index, file in enumerate(reading.files):
                 rows = (
                     "".join(cells[0] for _, cells in batch) for batch in reading.rows(file, [text_column])
                 )
-                for chunk in reading.watch(file, file.chunks()) if place < len(texts) else rows:
-                    # Dropping the ASCII already seen leaves little to look at, and UTF-8 allows it bytewise.
+                for chunk in reading.watch(file, file.chunks()) if index < len(texts) else rows:
+                    # For speed, first drop the ASCII characters already seen. In UTF-8 each is one byte.
                     rest = chunk.encode().translate(None, bytes(np.flatnonzero(seen[:128]).tolist()))
                     seen[code_points(rest.decode())] = True
         return {"alphabet": "".join(map(chr, np.flatnonzero(seen)))}
@@ -113,17 +115,19 @@ def alphabet(texts: list[Path], tables: list[Path], text_column: str) -> str:
 
 
 def tokenise_text(paths: list[Path], tokenizer: Tokenizer, text_column: str) -> Tokenised:
-    def build(folder: Path) -> dict[str, Any]:
+    def build(folder: Path) -> Metadata:
         reading = Pass("tokenising", paths)
         with reading.bar, open(folder / "tokens.bin", "wb") as out:
             for file in reading.files:
-                for ids in _naming(file, _documents(reading, file, tokenizer, text_column, out.tell() > 0)):
+                for ids in _with_file_in_errors(
+                    file, _documents(reading, file, tokenizer, text_column, out.tell() > 0)
+                ):
                     append_ids(out, ids.astype(tokenizer.dtype, copy=False))
-        return reading.facts()
+        return reading.metadata()
 
     tables = [is_table(path, text_column) for path in paths]
     recipe = ["text", tokenizer.fingerprint(), [table and text_column for table in tables]]
-    files, facts = cached(paths, recipe, build)
+    files, metadata = cached(paths, recipe, build)
     notes = [
         f"{path} looks like a table, but has no column {text_column!r}, so it is read as running text. "
         "Name the column with --text-column."
@@ -131,7 +135,7 @@ def tokenise_text(paths: list[Path], tokenizer: Tokenizer, text_column: str) -> 
         if not table and column_names(path)
     ]
     tokens = Tokens.join(np.frombuffer(files["tokens.bin"], tokenizer.dtype))
-    return Tokenised(tokens, facts["digest"], notes_on(paths, facts) + notes[:5])
+    return Tokenised(tokens, metadata["digest"], notes_on(paths, metadata) + notes[:5])
 
 
 def append_ids(out: BinaryIO, ids: np.ndarray) -> None:
@@ -149,7 +153,7 @@ def _documents(
     """A file's ids. The end-of-text token goes between documents; without one, a newline between rows."""
     between = [] if tokenizer.eos_id is None else [tokenizer.eos_id, *tokenizer.opening]
     if not is_table(file.path, text_column):
-        yield np.array(between * follows, np.int64)
+        yield np.array(between if follows else [], np.int64)
         yield from tokenizer.encode_chunks(reading.chunks(file))
         return
     separator = np.array(between or tokenizer.encode("\n"), tokenizer.dtype)
@@ -161,7 +165,7 @@ def _documents(
 
 
 def tokenise_rows(paths: list[Path], tokenizer: Tokenizer, text_column: str, label_column: str) -> Tokenised:
-    def build(folder: Path) -> dict[str, Any]:
+    def build(folder: Path) -> Metadata:
         reading, lengths = Pass("tokenising", paths), [0]
         columns: list[dict[str, list[Any]]] = []
 
@@ -174,23 +178,23 @@ def tokenise_rows(paths: list[Path], tokenizer: Tokenizer, text_column: str, lab
         with reading.bar, open(folder / "tokens.bin", "wb") as out:
             for file in reading.files:
                 columns.append({"values": [], "lines": []})
-                for rows in _naming(file, encoded(file)):
+                for rows in _with_file_in_errors(file, encoded(file)):
                     lengths += map(len, rows)
                     append_ids(out, np.concatenate(rows).astype(tokenizer.dtype))
         np.cumsum(lengths, dtype="<i8").tofile(folder / "bounds.bin")
-        return {**reading.facts(), "columns": columns}
+        return {**reading.metadata(), "columns": columns}
 
-    files, facts = cached(paths, ["rows", tokenizer.fingerprint(), text_column, label_column], build)
+    files, metadata = cached(paths, ["rows", tokenizer.fingerprint(), text_column, label_column], build)
     return Tokenised(
         Tokens.join(np.frombuffer(files["tokens.bin"], tokenizer.dtype)),
-        facts["digest"],
-        notes_on(paths, facts),
+        metadata["digest"],
+        notes_on(paths, metadata),
         np.frombuffer(files["bounds.bin"], "<i8"),
-        [LabelColumn(path, **column) for path, column in zip(paths, facts["columns"], strict=True)],
+        [LabelColumn(path, **column) for path, column in zip(paths, metadata["columns"], strict=True)],
     )
 
 
-def _naming(file: TextFile, items: Iterator[T]) -> Iterator[T]:
+def _with_file_in_errors(file: TextFile, items: Iterator[T]) -> Iterator[T]:
     """A tokenizer does not know which file it is reading, so its errors get the name here."""
     try:
         yield from items

@@ -13,7 +13,7 @@ import numpy as np
 
 from accel.errors import DataError
 from accel.launchers.data.chats import tokenise_chats
-from accel.launchers.data.choices import choose_tokenizer, every, select_files
+from accel.launchers.data.choices import all_files, choose_tokenizer, select_files
 from accel.launchers.data.corpus import Tokenised, tokenise_rows, tokenise_text
 from accel.launchers.data.formats import is_token_file
 from accel.launchers.data.labels import class_ids
@@ -57,7 +57,7 @@ class Dataset:
     text: dict[str, Tokens] = field(default_factory=dict)
     classes: dict[str, Rows] = field(default_factory=dict)
     scores: dict[str, Rows] = field(default_factory=dict)
-    # A conversation's target is the place of its first trained token, and `trained` marks them all.
+    # A conversation's target is the position of its first trained token, and `trained` marks them all.
     chats: dict[str, Rows] = field(default_factory=dict)
     trained: Tokens | None = None
     end_of_turn: int | None = None
@@ -71,11 +71,11 @@ class Dataset:
 
 
 def load_data(settings: Settings, split_was_given: bool = False) -> Dataset:
-    """Where any part comes as files, the others are cut from the training files only on request."""
+    """Tokenise and split the data. If a part has its own files, others are cut only if --split is given."""
     selection = select_files(settings)
     corpus, tables = selection.corpus, selection.tables
     tokenizer, notes = choose_tokenizer(settings, selection)
-    name = describe(every(corpus) + every(tables))
+    name = describe(all_files(corpus) + all_files(tables))
     data, digest = Dataset(selection.task, name, tokenizer, selection.notes + notes), hashlib.sha256()
     from_files = [part for part in PARTS[1:] if corpus[part] or tables[part]]
     shares = _shares(settings.split, from_files, split_was_given, data.notes)
@@ -93,13 +93,13 @@ def load_data(settings: Settings, split_was_given: bool = False) -> Dataset:
         digest.update(f"{text.digest} {len(text.tokens) * (tokenizer.eos_id is not None)}".encode())
     if data.task == "chat":
         digest.update(_add_chats(data, tables, shares, settings.text_column).encode())
-    elif every(tables):
-        rows = tokenise_rows(every(tables), tokenizer, settings.text_column, settings.label_column)
+    elif all_files(tables):
+        rows = tokenise_rows(all_files(tables), tokenizer, settings.text_column, settings.label_column)
         data.notes += rows.notes
         _add_rows(data, rows, tables, shares)
         digest.update(rows.digest.encode())
         for labelled in (*data.classes.values(), *data.scores.values()):
-            digest.update(labelled.targets.tobytes() + b"|" * bool(from_files))
+            digest.update(labelled.targets.tobytes() + (b"|" if from_files else b""))
     data.identity = {
         "task": data.task,
         "split": [round(100 * share / sum(shares), 6) for share in shares],
@@ -212,7 +212,7 @@ def _sized(tables: Files, sizes: list[int]) -> list[tuple[str, Path, int]]:
 def _add_chats(data: Dataset, tables: Files, shares: Sequence[float], column: str) -> str:
     """Returns a digest of the conversations and their parts."""
     template = ChatTemplate(data.tokenizer)
-    chats = tokenise_chats(every(tables), data.tokenizer, template, column)
+    chats = tokenise_chats(all_files(tables), data.tokenizer, template, column)
     spans = _row_spans(_sized(tables, chats.rows_in_files), shares)
     whole = Rows(chats.tokens, chats.bounds[:-1], np.diff(chats.bounds), chats.first_trained)
     data.chats = {part: whole.part(span) for part, span in spans.items()}

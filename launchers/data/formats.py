@@ -14,15 +14,15 @@ from accel.textfiles import TextFile
 JSON_SUFFIXES = (".jsonl", ".jsonlines", ".ndjson", ".ldjson", ".json")
 _COLUMNAR_SUFFIXES = {".parquet": "parquet", ".arrow": "arrow", ".feather": "arrow"}
 _TABLE_SUFFIXES = (*JSON_SUFFIXES, *_COLUMNAR_SUFFIXES, ".csv", ".tsv", ".tab")
-# What packing a file, or cutting it with `split`, adds to its name.
-_ADDED = re.compile(r"(\.(gz|xz|bz2|zstd?|(part)?\d+))+$")
+# What compressing a file, or cutting it with `split`, adds to its name.
+_EXTRA_SUFFIXES = re.compile(r"(\.(gz|xz|bz2|zstd?|(part)?\d+))+$")
 _COLUMNAR = {b"PAR1\x15": "parquet", b"ARROW1\0\0": "arrow", b"\xff\xff\xff\xff": "arrow stream"}
 _SAMPLE_ROWS = 5
 _TITLE_LINES = 3
 
 
 def suffix(path: Path) -> str:
-    return Path(_ADDED.sub("", path.name.lower())).suffix
+    return Path(_EXTRA_SUFFIXES.sub("", path.name.lower())).suffix
 
 
 def is_token_file(path: Path) -> bool:
@@ -31,14 +31,14 @@ def is_token_file(path: Path) -> bool:
 
 def columnar_format(path: Path) -> str | None:
     with suppress(OSError), open(path, "rb") as file:
-        if not (head := file.read(8)):  # A download that failed is no empty table.
+        if not (head := file.read(8)):  # Probably a failed download, so let the format's reader refuse it.
             return _COLUMNAR_SUFFIXES.get(suffix(path))
         return next((name for magic, name in _COLUMNAR.items() if head.startswith(magic)), None)
     return None
 
 
 def is_table(path: Path, column: str) -> bool:
-    """Under a name that says nothing, records count as a table only if they have `column`."""
+    """Whether it is a table. Without a table's suffix, it counts as one only if it has `column`."""
     if is_token_file(path):
         return False
     if suffix(path) in _TABLE_SUFFIXES or columnar_format(path):

@@ -73,7 +73,7 @@ def place_in(path: Path) -> str:
     return f"{path}, {'row' if columnar_format(path) else 'line'}"
 
 
-def _json_items(file: TextFile) -> Iterator[tuple[int, Any]] | None:
+def _json_items(file: TextFile) -> Iterator[tuple[int, object]] | None:
     start = next(file.chunks(), "").lstrip()
     if re.match(r"\[\s*\{", start):
         return _array_items(file)
@@ -105,7 +105,7 @@ def _locate(where: str, names: Sequence[str], columns: Sequence[str]) -> list[in
     return places
 
 
-def _line_items(file: TextFile) -> Iterator[tuple[int, Any]]:
+def _line_items(file: TextFile) -> Iterator[tuple[int, object]]:
     for number, line in enumerate(file.lines(), 1):
         # Files joined with cat keep their byte-order marks.
         if line := line.lstrip("\ufeff").strip().removesuffix(","):
@@ -115,7 +115,7 @@ def _line_items(file: TextFile) -> Iterator[tuple[int, Any]]:
                 raise _bad_json(file, number, error) from None
 
 
-def _array_items(file: TextFile) -> Iterator[tuple[int, Any]]:
+def _array_items(file: TextFile) -> Iterator[tuple[int, object]]:
     """One item at a time: an array is often one line of hundreds of megabytes."""
     chunks, decoder = file.chunks(), json.JSONDecoder(strict=False)
     text = next(chunks)
@@ -150,7 +150,7 @@ def _bad_json(file: TextFile, line: int, error: Exception) -> DataError:
 
 
 def _object_records(
-    file: TextFile, items: Iterator[tuple[int, Any]], columns: Sequence[str]
+    file: TextFile, items: Iterator[tuple[int, object]], columns: Sequence[str]
 ) -> Iterator[Record]:
     before_number = place_in(file.path)
     for line, item in items:
@@ -166,7 +166,7 @@ def _object_records(
         yield line, cells
 
 
-def cell_text(key: str, value: Any) -> str:
+def cell_text(key: str, value: object) -> str:
     if isinstance(value, list | dict):
         raise DataError(f"{key!r} holds a list or an object. Give one string or number.")
     if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas writes NaN for none

@@ -106,7 +106,7 @@ def test_the_cache_is_keyed_by_content_and_heals(write, cache):
 
 
 def test_a_large_files_digest_is_remembered_until_it_changes(write, monkeypatch):
-    monkeypatch.setattr(caching, "_REMEMBER_ABOVE", 10)
+    monkeypatch.setattr(caching, "_CACHE_DIGEST_ABOVE_BYTES", 10)
     path = write("a.txt", TEXT)
     load(path)
     with monkeypatch.context() as patch:
@@ -268,7 +268,7 @@ def test_a_token_file_that_changes_under_a_run_is_named(write):
 
 @pytest.mark.parametrize("remembered_above", [10, 2**26])
 def test_a_zeroed_cache_is_rebuilt(write, cache, monkeypatch, remembered_above):
-    monkeypatch.setattr(caching, "_REMEMBER_ABOVE", remembered_above)
+    monkeypatch.setattr(caching, "_CACHE_DIGEST_ABOVE_BYTES", remembered_above)
     path = write("a.txt", TEXT)
     load(path)
     (tokens,) = cache.glob("*/tokens.bin")
