@@ -82,8 +82,8 @@ def as_keywords(text: str, arguments: Iterable[object], names: Mapping[str, str]
             continue
         else:
             value, position = _value(name, text, position)
-        if name == "nproc" and value:
-            # No keyword starts processes.
+        if name == "nproc" and value and name not in names:
+            # No keyword starts processes, so this is advice for the launcher, unless the caller passed it.
             spelt += f"{' under ' if after_keyword and between == ' ' else between}"
             spelt, after_keyword = f"{spelt}`accel launch --nproc {value}`", False
             continue

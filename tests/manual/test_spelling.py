@@ -43,6 +43,10 @@ def test_commands_quoted_text_and_paths_stay(text):
     assert as_keywords(text, [], {}) == text
 
 
+def test_nproc_is_a_keyword_where_the_caller_passed_it():
+    assert as_keywords("--nproc 2 cannot start them", [], {"nproc": "nproc"}) == "nproc=2 cannot start them"
+
+
 @names_keywords(model="family")
 def refuse(path, shard_bytes=0):
     raise SettingsError(f"Cannot write /home/{path}. Use --model bert or --shard-bytes 5.")
