@@ -14,7 +14,9 @@ import torch
 
 import accel
 from accel.models import build_model
-from accel.parallel.recompute import apply_savers
+from accel.parallel.parallelize import wrap_blocks
+from accel.parallel.recompute import Recomputation
+from accel.parallel.state import ModelState
 from accel.plan.settings import Settings
 
 SAVERS: dict[str, dict] = {
@@ -33,7 +35,7 @@ def measure(
     model = build_model(
         args.model, layers=args.layers, hidden=args.hidden, seq_len=args.seq_len, vocab_size=256
     )
-    apply_savers(model.to(hw.device), Settings(**savers), hw)
+    wrap_blocks(ModelState(model.to(hw.device)), Settings(**savers), hw, Recomputation())
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(256, (args.batch, args.seq_len), generator=generator).to(hw.device)
     seconds = []

@@ -9,8 +9,8 @@ from accel import ops
 from accel.backends import accelerator_for
 from accel.models.context import Context
 from accel.models.layers import MLP, Attention, Block, LayerNorm
+from accel.parallel.calls import runs_only_forward
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _KINDS = (Attention, MLP, LayerNorm, ops.Linear, ops.Linear, LayerNorm, ops.Linear, ops.Linear)
 
 
@@ -45,9 +45,7 @@ def fused_block(block: Block, hidden: Tensor, context: Context, *, norm_first: b
 
 def _may_skip_calls(modules: list[nn.Module]) -> bool:
     """Sharding engines, memory savers and users work through hooks, other forwards and other modules."""
-    if any(getattr(nn.modules.module, "_global" + hooks) for hooks in _HOOKS):
-        return False
     return all(
-        type(module) is kind and "forward" not in vars(module) and not any(map(vars(module).get, _HOOKS))
+        type(module) is kind and runs_only_forward(module)
         for module, kind in zip(modules, _KINDS, strict=True)
     )

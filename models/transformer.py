@@ -1,4 +1,4 @@
-"""What the engines rely on in every family: an embedding, blocks, and heads."""
+"""What every family is made of: an embedding, blocks and heads, and the spec that says so."""
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from accel.models.config import ModelConfig
 from accel.models.context import Context
 from accel.models.layers import Embedding, GatedMLP
 from accel.ops import VocabularyHead
+from accel.parallel.spec import ModelSpec, Split
 from accel.plan.shape import Architecture
 
 # Heads that train along with a soft prompt or LoRA, since no pretrained language model has them.
@@ -59,6 +60,26 @@ class Transformer(nn.Module):
             block_parameters=block,
             embedding_parameters=embedding,
             head_parameters=_count(self) - embedding - block * config.layers,
+        )
+
+    def model_spec(self) -> ModelSpec:
+        children = [name for name, _ in self.named_children()]
+        block = self.blocks[0]
+        split: dict[str, Split] = {"embedding.tokens": "vocabulary"}
+        split |= {f"blocks.*.{name}": "columns" for name in block.column_parallel}
+        split |= {f"blocks.*.{name}": "rows" for name in block.row_parallel}
+        if self.config.predicts_tokens:
+            split["head"] = "vocabulary"
+        return ModelSpec(
+            blocks="blocks",
+            first_stage=["embedding"],
+            last_stage=[name for name in children if name not in ("embedding", "blocks")],
+            headless={"hidden_only": True},
+            split=split,
+            heads=self.config.kv_heads,
+            position_wise=["blocks.*.mlp"],
+            static_graph=True,
+            architecture=self.architecture,
         )
 
     def encode(self, input_ids: Tensor, context: Context, token_type_ids: Tensor | None = None) -> Tensor:

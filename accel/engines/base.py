@@ -6,7 +6,9 @@ import os
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +17,7 @@ from torch import Tensor
 
 from accel.backends.base import Accelerator
 from accel.backends.ranks import current_ranks
+from accel.checkpoint.region import Region
 from accel.data import batches
 from accel.data.loader import Context, Loader, current_balance, make_loader
 from accel.data.positions import Place, Positions
@@ -26,13 +29,18 @@ from accel.engines.step import metrics, micro_batches, neighbours
 from accel.engines.step.buffers import Buffers
 from accel.engines.step.edits import GradientEdits, WeightEdits
 from accel.engines.step.micro_batches import Count, MicroBatch
-from accel.engines.step.scope import ForwardScope, engine_of
+from accel.engines.step.scope import ForwardScope
 from accel.errors import ModelError, SettingsError
-from accel.parallel import norms, world
+from accel.parallel import batch_norm, world
+from accel.parallel.dtensors import local_tensor
 from accel.parallel.lockstep import Lockstep
+from accel.parallel.mesh import mesh_of
 from accel.parallel.pieces import Piece
+from accel.parallel.placement import Placement
+from accel.parallel.precision import Precision, uses_fsdp
 from accel.parallel.state import ModelState
 from accel.plan.plan import Plan
+from accel.plan.spelling import names_keywords
 
 LossFunction = Callable[[Any, Any], Tensor | Mapping[str, Any]]
 
@@ -45,20 +53,19 @@ class Engine(ABC):
     A subclass places the model, and has each backward pass average gradients over the data-parallel ranks.
     """
 
-    # Whether no rank holds all the masters.
-    _sharded = False
     # Whether each pass communicates, so that all ranks must run equally many.
-    _in_step = False
+    _communicates_in_passes = False
 
-    def __init__(self, source: ModelState, plan: Plan, hw: Accelerator, scheduler: Any = None) -> None:
-        self.plan, self.hw, self.model = plan, hw, source.model
+    def __init__(self, state: ModelState, plan: Plan, hw: Accelerator, scheduler: Any = None) -> None:
+        self.plan, self.hw, self.model = plan, hw, state.model
         self.rank, self.world_size = current_ranks().rank, plan.world_size
         self.steps = 0
         self.last_step: StepReport | None = None
         self.timers = {"forward": 0.0, "backward": 0.0, "update": 0.0}
-        self._source = source
-        self._model_ranks = plan.world_size // plan.data_parallel
-        self._data_rank = self.rank // self._model_ranks
+        self._state = state
+        mesh = self._mesh = mesh_of(plan.mesh, hw.device_type)
+        self._placement, self._precision = Placement(state, mesh), Precision.of(plan)
+        self._sharded = holds_parts(plan)
         self._pending_passes, self._pending_items, self._count_unit = 0, 0.0, 1.0
         self._last_items, self._evaluations = 0.0, 0
         self._accumulation = plan.settings.accumulation or 1
@@ -66,28 +73,27 @@ class Engine(ABC):
         self._was_dropped = False
         self._gradient_edits = GradientEdits()
         self._positions = Positions()
-        exchange = partial(metrics.gather_replicas, model_ranks=self._model_ranks)
-        self._place_in_data = Place(plan.data_parallel, self._data_rank, exchange)
+        exchange = partial(metrics.gather_data_ranks, shape=mesh.shape)
+        self._place_in_data = Place(plan.data_parallel, mesh.data_rank, exchange)
         self._averages: list[MovingAverage] = []
-        # accel's own models have no batch norm and no branches, and every parameter is in every graph.
-        replicated = source.is_users and plan.world_size > 1
-        self._may_skip_parameters = source.is_users and plan.settings.find_unused_parameters
-        # A user's loss function may call batch norm, or another engine's model.
-        self._in_step = self._in_step or replicated
-        fingerprint = source.fingerprint()
-        self._lockstep = Lockstep(replicated and self._may_skip_parameters, fingerprint or 0)
-        if replicated:
-            norms.synchronise(self.model, self._lockstep)
-        self._scope = ForwardScope(self, plan.settings, fingerprint)
+        self._may_skip_parameters = state.may_skip_parameters(plan.settings)
+        # Then a pass may communicate in any engine: in a batch norm, or in another engine's model.
+        self._ranks_may_differ = not state.spec.static_graph and plan.data_parallel > 1
+        fingerprint = state.fingerprint()
+        self._lockstep = Lockstep(
+            self._ranks_may_differ and self._may_skip_parameters, fingerprint or 0, mesh.peers
+        )
+        if plan.data_parallel > 1:
+            batch_norm.share_statistics(self.model, mesh, self._lockstep)
+        self._precision.adapt_norms(self.model, state.kept_halves)
         self._pieces = self._place()
+        self._scope = ForwardScope(self, fingerprint)
         self._note_parameters()
-        self._updater = Updater(self._pieces, source, self._sharded, plan, hw, scheduler)
+        self._updater = Updater(self._pieces, state, self._sharded, plan, hw, scheduler)
         self._updater.on_zero_grad = weakref.WeakMethod(self._zero_grad)
         self._watch_weights()
-        self._buffers = Buffers(source, replicated, self._updater.checks_gradients)
-        if self._frozen:
-            # Ahead of a sharding engine's own hooks, which swap the parameters for gathered ones.
-            self.model.register_forward_pre_hook(_thaw_before_forward, prepend=True)
+        peers = mesh.peers if self._ranks_may_differ else None
+        self._buffers = Buffers(state, peers, self._updater.checks_gradients)
         neighbours.register(self)
 
     @property
@@ -123,15 +129,19 @@ class Engine(ABC):
 
     def _after_backward(self) -> None: ...  # noqa: B027
 
-    def _after_evaluation(self) -> None: ...  # noqa: B027
+    def _release_weights(self) -> None:  # noqa: B027
+        """Free gathered weights, since no backward pass will follow the last forward pass."""
 
+    @abstractmethod
+    def _backward(self, loss: Tensor, last: bool) -> None: ...
+
+    @abstractmethod
     def _has_final_gradients(self, last: bool) -> bool:
         """Whether each parameter's `.grad` is the mean over the ranks after this backward pass."""
-        return self.world_size == 1 or last
 
+    @abstractmethod
     def _keeps_masters_apart(self) -> bool:
         """Whether `model.parameters()` are other tensors than the masters."""
-        return self.plan.settings.precision == "fp16-master"
 
     def _gradient_takers(self) -> Iterable[Tensor]:
         return self._parameters.values()
@@ -140,17 +150,18 @@ class Engine(ABC):
         for parameter in self._gradient_takers():
             parameter.grad = None
 
-    def _backward(self, loss: Tensor, last: bool) -> None:
-        loss.backward()
-
+    @names_keywords()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
 
     def shard(self, batch: Any) -> Any:
         """This rank's rows of a global batch. There may be none."""
         rows = batches.count_rows(batch)
-        return batches.take_rows(batch, *batches.rank_share(rows, self.plan.data_parallel, self._data_rank))
+        return batches.take_rows(
+            batch, *batches.rank_share(rows, self.plan.data_parallel, self._mesh.data_rank)
+        )
 
+    @names_keywords()
     def train_step(self, batch: Any, loss_fn: LossFunction, count: Count | None = None) -> Tensor:
         """One update from this rank's rows. Returns the mean loss over the counted items of all ranks."""
         if self._pending_passes:
@@ -159,7 +170,7 @@ class Engine(ABC):
             )
         if not self.model.training:
             self.model.train()
-        parts, _ = micro_batches.split(batch, count, self.plan, self._in_step)
+        parts, _ = self._split(batch, count)
         if not parts:
             self._end_step(self._updater.idle(), "its batch has no counted items")
             return torch.zeros((), device=self.hw.device)
@@ -173,11 +184,12 @@ class Engine(ABC):
         self._step(1.0)
         return loss
 
+    @names_keywords()
     def eval_step(
         self, batch: Any, loss_fn: LossFunction, count: Count | None = None
     ) -> tuple[dict[str, float], float]:
         """The global mean of each number that `loss_fn` returns, and how many items the means are over."""
-        parts, total = micro_batches.split(batch, count, self.plan, self._in_step)
+        parts, total = self._split(batch, count)
         modes = [(module, module.training) for module in self.model.modules()]
         self.model.eval()
         self._evaluations += 1
@@ -187,7 +199,7 @@ class Engine(ABC):
         finally:
             for module, training in modes:
                 module.training = training
-        self._after_evaluation()
+        self._release_weights()
         return metrics.weighted_means(results), total
 
     def backward(self, loss: Tensor, count: float | None = None) -> None:
@@ -206,13 +218,14 @@ class Engine(ABC):
                 weight = current_balance() / self._accumulation
             else:
                 weight = float(count) / self._count_unit
-            self._timed_backward(metrics.loss_of(loss), weight, last)
+            self._weighted_backward(metrics.loss_of(loss), weight, last)
             if count is not None or self._updater.scaler or not self._has_final_gradients(last):
                 self._gradient_edits.watch(self._gradient_takers(), self.plan.settings.zero in (2, 3))
         except BaseException:
             self._discard_step()
             raise
 
+    @names_keywords()
     def step(self) -> None:
         """Update, once `accumulation` backward passes are in. It may be called after each of them."""
         if self._was_dropped:
@@ -260,16 +273,16 @@ class Engine(ABC):
 
     def gather(self, rows: Tensor) -> Tensor:
         """The rows of all data-parallel ranks, in order. Their numbers may differ."""
-        return metrics.gather(rows, self._model_ranks)
+        return metrics.gather(rows, self._mesh.shape)
 
     def reduce(self, value: Any, how: str = "sum") -> Any:
         """The sum, mean, max or min of a number or tensor over the data-parallel ranks."""
-        return metrics.reduce(value, how, self._model_ranks)
+        return metrics.reduce(value, how, self._mesh.shape)
 
     def state_dict(self) -> dict[str, Any]:
         """Whole weights on the host, under the model's own names, on every rank. Trainable ones are fp32."""
         self._weight_edits.carry_over()
-        return weights.whole_weights(self._source, self._pieces, self._sharded)
+        return weights.whole_weights(self._placement, self._pieces, self._sharded)
 
     def save(
         self, path: str | os.PathLike[str], extra: Mapping[str, Any] | None = None, frozen: bool | None = None
@@ -280,6 +293,7 @@ class Engine(ABC):
         """
         saving.write_checkpoint(path, {None: saving.EngineEntry(self, frozen)}, extra)
 
+    @names_keywords()
     def load(self, path: str | os.PathLike[str]) -> dict[str, Any]:
         """Continue from a checkpoint, and return its `extra`. Nothing changes if it is refused."""
         return saving.read_checkpoint(path, {None: saving.EngineEntry(self)})
@@ -293,10 +307,19 @@ class Engine(ABC):
         self._publish()
         self._weight_edits.remember()
 
+    def _split(self, batch: Any, count: Count | None) -> tuple[list[MicroBatch], float]:
+        equally_many = self._communicates_in_passes or self._ranks_may_differ
+        return micro_batches.split(batch, count, self.plan, equally_many)
+
     def _watch_weights(self) -> None:
-        watched = self._keeps_masters_apart() and self._source.is_users
-        pairs = [(self._parameters[piece.name], piece) for piece in self._updater.pieces if watched]
-        copies = [(parameter, piece) for parameter, piece in pairs if parameter is not piece.master]
+        watched = self._keeps_masters_apart() and not self._state.has_builder
+        copies = []
+        for piece in self._updater.pieces if watched else ():
+            parameter = local_tensor(self._parameters[piece.name])
+            if self._mesh.shape.tensor > 1:
+                piece = replace(piece, region=Region(0, parameter.numel()))
+            if parameter is not piece.master:
+                copies.append((parameter, piece))
         self._weight_edits = WeightEdits(copies, kept_empty=self.plan.settings.zero == 3)
 
     def _zero_grad(self) -> None:
@@ -307,19 +330,19 @@ class Engine(ABC):
 
     def _end_passes(self, drop: bool) -> None:
         self._gradient_edits.check()
-        items, drops = zip(
-            *world.gather_numbers(self._pending_items, drop)[:: self._model_ranks], strict=True
-        )
+        everyone = world.gather_numbers(self._pending_items, drop)
+        items = [everyone[rank][0] for rank in self._mesh.shape.data_leaders]
+        drops = [dropped for _, dropped in everyone]
         self._pending_passes, self._pending_items = 0, 0.0
         self._last_items = sum(items) / len(items)
         self._step(self._last_items / self._count_unit or 1.0, any(drops))
 
     def _note_parameters(self) -> None:
-        self._parameters = {name: self._source[name] for name in self._source.shapes}
-        trainable = set(self._source.trainable)
+        self._parameters = {name: self._state[name] for name in self._state.held}
+        trainable = set(self._state.trainable)
         self._frozen = {name: one for name, one in self._parameters.items() if name not in trainable}
 
-    def _thaw_for(self, saved: Iterable[str] = ()) -> None:
+    def _take_up_unfrozen(self, saved: Iterable[str] = ()) -> None:
         """Take up what the script has unfrozen, and whatever a checkpoint has `saved` optimizer state for."""
         names = [name for name, parameter in self._frozen.items() if parameter.requires_grad]
         for name in saved:
@@ -328,14 +351,14 @@ class Engine(ABC):
         if not names:
             return
         self._weight_edits.carry_over()
-        before = self._source.trainable
-        self._source.trainable = [
+        before = self._state.trainable
+        self._state.trainable = [
             name for name in self._parameters if name not in self._frozen or name in names
         ]
         try:
             self._pieces = self._make_trainable(names)
         except ModelError:
-            self._source.trainable = before
+            self._state.trainable = before
             raise
         self._note_parameters()
         self._updater.add_trainable(self._pieces, names)
@@ -343,15 +366,9 @@ class Engine(ABC):
         for average in self._averages:
             average._start_missing()
 
-    def _cannot_unfreeze(self, names: list[str], why: str) -> ModelError:
-        return ModelError(
-            f"{names[0]} was frozen at accel.prepare and cannot be unfrozen here: {why}. Leave it trainable "
-            'for accel.prepare and freeze it right afterwards, or use engine="ddp".'
-        )
-
     def _before_forward(self) -> None:
         if torch.is_grad_enabled():
-            self._thaw_for()
+            self._take_up_unfrozen()
             self._positions.training_passes += 1
         else:
             self._positions.evaluation_passes += 1
@@ -362,11 +379,11 @@ class Engine(ABC):
             neighbours.note_forward(self)
 
     def _begin_step(self) -> None:
-        self._thaw_for()
-        if not self._source.trainable:
+        self._take_up_unfrozen()
+        if not self._state.trainable:
             raise ModelError("The model has no parameter with requires_grad, so there is nothing to train.")
         self._updater.check_script()
-        self._note_frozen(self._source.trainable)
+        self._note_frozen(piece.name for piece in self._updater.pieces)
         self._updater.accumulating, self._was_dropped = True, False
 
     def _note_frozen(self, among: Iterable[str]) -> None:
@@ -392,44 +409,50 @@ class Engine(ABC):
         """Run the forward and backward passes. Returns this rank's term of the global loss."""
         total: Any = None
         for part in parts:
-            with norms.counting_rows(part.share > 0):
-                loss = metrics.loss_of(self._forward(part, loss_fn))
-                self._timed_backward(loss, part.share * self.plan.data_parallel, last=part is parts[-1])
+            loss = metrics.loss_of(self._forward(part, loss_fn))
+            with batch_norm.counting_samples(part.share > 0):
+                self._weighted_backward(loss, part.share * self.plan.data_parallel, last=part is parts[-1])
             term = loss.detach() if part.share == 1 and self.world_size == 1 else loss.detach() * part.share
             total = term if total is None else total + term
         return total
 
-    def _evaluate(
-        self, parts: list[MicroBatch], loss_fn: LossFunction
-    ) -> list[tuple[float, dict[str, float]]]:
-        results = []
-        for part in parts:
-            with norms.counting_rows(part.share > 0):
-                results.append((part.share, metrics.numbers_of(self._forward(part, loss_fn))))
-        return results
+    def _evaluate(self, parts: list[MicroBatch], loss_fn: LossFunction) -> list[metrics.Weighted]:
+        return [(part.share, metrics.numbers_of(self._forward(part, loss_fn))) for part in parts]
 
     def _forward(self, part: MicroBatch, loss_fn: LossFunction) -> Any:
+        with self._forward_pass(part):
+            return self._run_loss(part, loss_fn)
+
+    @contextmanager
+    def _forward_pass(self, part: MicroBatch) -> Iterator[None]:
         training = torch.is_grad_enabled()
         label: object = None
-        if self._model_ranks > 1:
+        if self._mesh.shape.model_parallel > 1:
             # The ranks of a split model must draw alike for a micro-batch, however often each runs it.
             label = part.number if self.model.training else (self._evaluations, part.number)
         start = time.perf_counter()
-        with self._scope.running(training or bool(label), label):
-            rows = batches.to_device(part.rows, self.hw.device, self.hw.capabilities.pinned_memory)
-            result = loss_fn(self.model, rows)
+        with batch_norm.counting_samples(part.share > 0), self._scope.running(training or bool(label), label):
+            yield
         if training:
             self.timers["forward"] += time.perf_counter() - start
-        return result
+
+    def _run_loss(self, part: MicroBatch, loss_fn: LossFunction) -> Any:
+        samples = batches.to_device(part.samples, self.hw.device, self.hw.capabilities.pinned_memory)
+        return loss_fn(self.model, samples)
 
     def _scaled(self, loss: Tensor, weight: float) -> Tensor:
         loss = loss if weight == 1 else loss * weight
         return self._updater.scaler.scale_loss(loss) if self._updater.scaler else loss
 
-    def _timed_backward(self, loss: Tensor, weight: float, last: bool) -> None:
-        start = time.perf_counter()
-        with neighbours.backward_of(self, loss):
+    def _weighted_backward(self, loss: Tensor, weight: float, last: bool) -> None:
+        with self._backward_pass(loss):
             self._backward(self._scaled(loss, weight), last)
+
+    @contextmanager
+    def _backward_pass(self, output: Tensor) -> Iterator[None]:
+        start = time.perf_counter()
+        with neighbours.backward_of(self, output):
+            yield
         self.timers["backward"] += time.perf_counter() - start
 
     def _step(self, divisor: float, drop: bool = False) -> None:
@@ -456,6 +479,6 @@ class Engine(ABC):
             log.warning("Step %d is skipped: %s. The schedule waits.", self.steps, why_skipped)
 
 
-def _thaw_before_forward(model: torch.nn.Module, args: Any) -> None:
-    if torch.is_grad_enabled() and (engine := engine_of(model)):
-        engine._thaw_for()
+def holds_parts(plan: Plan) -> bool:
+    """Whether no rank has all the masters."""
+    return plan.mesh.model_parallel > 1 or uses_fsdp(plan) or bool(plan.settings.zero)

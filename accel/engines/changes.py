@@ -10,10 +10,10 @@ from torch import nn
 from accel.backends.base import Accelerator
 from accel.engines.optimizers.rates import steps_by_itself
 from accel.engines.optimizers.updater import Updater
-from accel.parallel.norms import batch_norms
+from accel.parallel.batch_norm import batch_norms
+from accel.parallel.precision import Precision, uses_fsdp
 from accel.parallel.state import ModelState
 from accel.plan.plan import Plan
-from accel.precision import compute_format
 
 
 @dataclass(frozen=True)
@@ -40,45 +40,61 @@ def of_process(before: Process, plan: Plan, sets_tf32: bool) -> list[str]:
     return changes
 
 
-def of_model(source: ModelState, plan: Plan, hw: Accelerator, engine: str) -> list[str]:
+def of_model(state: ModelState, plan: Plan, hw: Accelerator) -> list[str]:
     """Called while the model is as the script made it."""
-    settings, model, number_format = plan.settings, source.model, compute_format(plan.settings.precision)
+    settings, model, precision = plan.settings, state.model, Precision.of(plan)
+    number_format, is_split = precision.format, plan.mesh.model_parallel > 1
     changes = []
     if any(tensor.device != hw.device for tensor in (*model.parameters(), *model.buffers())):
         changes.append(f"Parameters and buffers are put on the {hw.name} device.")
-    if source.is_users and plan.world_size > 1:
+    if not state.has_builder and plan.world_size > 1:
         changes.append(
             "Parameters and buffers start from rank 0's, and buffers follow rank 0's after each step."
         )
-    dtypes = [source[name].dtype for name in source.shapes if name not in source.kept_halves]
+    dtypes = [state[name].dtype for name in state.shapes if name not in state.kept_halves]
     if cast := [dtype for dtype in dtypes if dtype.is_floating_point and dtype != torch.float32]:
         changes.append(
             f"{len(cast)} parameters are cast from {str(cast[0]).removeprefix('torch.')} to float32."
         )
-    if source.kept_halves:
-        changes.append(f"{len(source.kept_halves)} frozen parameters keep their half precision.")
-    partitioned = engine == "fsdp" or (engine == "deepspeed" and settings.zero)
-    if number_format != "fp32" and (partitioned or settings.precision == "fp16-master"):
+    if state.kept_halves:
+        changes.append(f"{len(state.kept_halves)} frozen parameters keep their half precision.")
+    if precision.copies:
         changes.append(f"The model computes with {number_format} weights, and the engine keeps fp32 masters.")
-    if engine in ("fsdp", "mesh") or settings.zero == 3:
+    if is_split or settings.zero == 3:
         changes.append(
             "model.parameters() holds this rank's shards. engine.state_dict() gives whole weights."
         )
-    if settings.zero == 3:
+    if plan.mesh.pipeline > 1:
+        changes.append("The modules of other pipeline stages are replaced by stand-ins without parameters.")
+    if settings.zero == 3 and not uses_fsdp(plan):
         changes.append("Parameters are empty between passes, so a write into one, such as a clamp, is lost.")
-    if number_format == "fp16" or engine not in ("single", "ddp") or settings.delay_allreduce:
+    if (
+        number_format == "fp16"
+        or is_split
+        or settings.engine not in ("single", "ddp")
+        or settings.delay_allreduce
+    ):
         changes.append("Each parameter's .grad is scaled, sharded or not yet reduced, so clip with clip=.")
     autocast = "" if number_format == "fp32" else f"runs under {number_format} autocast, returns fp32, and "
     changes.append(
         f"The model's forward {autocast}draws random numbers from the seed and the step in training."
     )
-    if plan.world_size > 1 and (count := len(batch_norms(model))):
+    if plan.data_parallel > 1 and (count := len(batch_norms(model))):
         changes.append(
             f"{count} batch norm layers take their statistics over all ranks, so in training mode every rank "
             "must call the model."
         )
     if sparse_tables(model):
         changes.append("The gradients of sparse embeddings are made dense.")
+    if settings.tile_linear > 1:
+        changes.append(f"Linear layers and MLPs compute in {settings.tile_linear} tiles.")
+    if settings.checkpoint_activations:
+        changes.append(
+            "Blocks are recomputed in the backward pass, with their forward hooks. A Transformers model has "
+            "its own gradient checkpointing turned on, or else use_cache turned off."
+        )
+    if settings.offload_activations and not hw.capabilities.host_memory:
+        changes.append("Saved activations wait in host memory.")
     if settings.compile:
         changes.append("Each repeated block's forward, or else the model's, is compiled.")
     return changes
@@ -99,16 +115,17 @@ def of_optimizer(updater: Updater, sharded: bool) -> list[str]:
     return changes
 
 
-def caveats(source: ModelState, plan: Plan, engine: str) -> list[str]:
+def caveats(state: ModelState, plan: Plan) -> list[str]:
     settings, notes = plan.settings, []
-    has_norms = bool(batch_norms(source.model))
+    has_norms = bool(batch_norms(state.model))
     if has_norms and (settings.accumulation or (2 if settings.micro_batch else 1)) > 1:
         notes.append(
             "Batch norm takes its statistics over each micro-batch, not over the step's batch, so the result "
             "depends on the micro-batch size and the number of ranks."
         )
-    may_part = has_norms or engine == "fsdp" or settings.zero == 3
-    if may_part and plan.world_size > 1 and source.is_users and not settings.find_unused_parameters:
+    may_part = has_norms or uses_fsdp(plan) or settings.zero == 3
+    is_unchecked = not state.spec.static_graph and not settings.find_unused_parameters
+    if may_part and plan.data_parallel > 1 and is_unchecked:
         notes.append(
             "With find_unused_parameters off, nothing checks that all ranks call the same modules. If a "
             "branch depends on the data, the result is wrong."

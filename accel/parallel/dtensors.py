@@ -1,5 +1,6 @@
-"""The local part of a distributed tensor."""
+"""The local part of a distributed tensor, and where it lies in the whole."""
 
+import math
 from typing import cast
 
 from torch import Tensor
@@ -12,29 +13,28 @@ def local_tensor(tensor: Tensor) -> Tensor:
     return cast(DTensor, tensor.detach()).to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def local_region(tensor: Tensor) -> Region:
-    """Where the local part lies, for a plain tensor or one sharded by rows or columns."""
-    if not is_sharded(tensor):
-        return Region(0, tensor.numel())
-    assert isinstance(tensor, DTensor)
-    mesh, by_rows = tensor.device_mesh, tensor.placements[0].is_shard(0)
-    start, stop = even_share(tensor.shape[0 if by_rows else 1], mesh.size(), mesh.get_local_rank())
-    if not by_rows:
-        return Region(0, tensor.shape[0] * (stop - start), (start, stop))
-    row = tensor.shape[1:].numel()
-    return Region(start * row, stop * row)
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    return isinstance(tensor, DTensor) and tensor.placements[0].is_shard()
-
-
-def local_gradient(parameter: Tensor) -> Tensor:
-    """The gradient of the local part, contiguous; zeros if there is none."""
+def local_gradient(parameter: Tensor) -> Tensor | None:
+    """The gradient of the local part."""
     grad = parameter.grad
-    if grad is None:
-        return local_tensor(parameter).new_zeros(local_tensor(parameter).shape)
     if isinstance(grad, DTensor) and isinstance(parameter, DTensor):
-        # A replicated parameter's gradient may still be a partial sum.
-        return grad.redistribute(placements=parameter.placements).to_local().contiguous()
-    return grad.contiguous()
+        # A table's gradient may still be whole, and a replicated parameter's a partial sum.
+        if grad.placements != parameter.placements:
+            grad = grad.redistribute(placements=parameter.placements)
+        return local_tensor(grad).contiguous()
+    return grad
+
+
+def local_region(
+    shape: tuple[int, ...], split_dim: int | None, tensor: tuple[int, int], shard: tuple[int, int]
+) -> Region:
+    """Tensor parallelism cuts along `split_dim`, if any, and FSDP then cuts each part by rows.
+
+    `tensor` and `shard` are each a number of ranks and this rank's place among them.
+    """
+    if not shape:
+        return Region(0, 1)
+    first, last = even_share(shape[0], *tensor) if split_dim == 0 else (0, shape[0])
+    columns = even_share(shape[1], *tensor) if split_dim == 1 else None
+    width = columns[1] - columns[0] if columns else math.prod(shape[1:])
+    start, stop = even_share(last - first, *shard)
+    return Region((first + start) * width, (first + stop) * width, columns)

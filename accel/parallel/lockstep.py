@@ -1,4 +1,4 @@
-"""Keeps ranks together where a model's path depends on its rows.
+"""Keeps ranks together where a model's path depends on its samples.
 
 A sharding engine gathers a module's weights when it is called, and batch norm sums over the ranks. Both pair
 up by order alone, so ranks that took different branches would silently mix up different tensors. Here each
@@ -12,11 +12,10 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import torch
-import torch.distributed as dist
 
 from accel.errors import ModelError
-from accel.parallel import world
 from accel.parallel.calls import in_backward
+from accel.parallel.peers import Peers
 
 log = logging.getLogger("accel")
 _END = -1
@@ -42,9 +41,9 @@ class _Point:
 
 
 class Lockstep:
-    def __init__(self, enabled: bool, model_id: int) -> None:
+    def __init__(self, enabled: bool, model_id: int, peers: Peers) -> None:
         """`model_id` is equal on all ranks, and tells this model from another engine's."""
-        self.enabled, self._model_id = enabled, model_id
+        self.enabled, self._model_id, self._peers = enabled, model_id, peers
         self._points: list[_Point] = []
         self._held: list[int] = []
         # Those that were held in a forward pass of this step, which the backward pass must hold again.
@@ -84,7 +83,8 @@ class Lockstep:
 
     def _arrive(self, number: int) -> None:
         while self.enabled and number not in self._held and not in_backward():
-            everyone = [(int(model), int(at)) for model, at in world.gather_numbers(self._model_id, number)]
+            reports = self._peers.gather_numbers(self._model_id, number)
+            everyone = [(int(model), int(at)) for model, at in reports]
             if len(set(everyone)) == 1:
                 return
             if any(model != self._model_id for model, _ in everyone):
@@ -104,7 +104,7 @@ class Lockstep:
             self._held.append(number)
         if torch.is_grad_enabled():
             self._uneven.add(number)
-        if weights.names and not self._has_warned and dist.get_rank() == 0:
+        if weights.names and not self._has_warned and self._peers.index == 0:
             self._has_warned = True
             log.warning(
                 "Only some ranks use %s. In a pass where that happens, every rank holds such weights whole, "
@@ -118,8 +118,9 @@ class Lockstep:
             "the end of the pass" if at == _END else self._points[at].description
             for at in (places[0], places[other])
         )
+        ranks = self._peers.ranks
         return ModelError(
-            f"The ranks took different paths: rank 0 reached {first} and rank {other} reached {second}, and "
-            "all ranks must reach those together. Call it on every rank, with no rows if need be, or use "
-            "LayerNorm or GroupNorm in a branch that depends on the data."
+            f"The ranks took different paths: rank {ranks[0]} reached {first} and rank {ranks[other]} "
+            f"reached {second}, and all ranks must reach those together. Call it on every rank, with no "
+            "samples if need be, or use LayerNorm or GroupNorm in a branch that depends on the data."
         )

@@ -22,13 +22,13 @@ from torch.utils._pytree import tree_leaves
 from accel.errors import ModelError
 
 _SMALLEST_BYTES = 2**16
-_spilled: WeakSet[torch.UntypedStorage] = WeakSet()
+_mapped: WeakSet[torch.UntypedStorage] = WeakSet()
 
 
-def build_spilled(builder: Callable[[], Any]) -> Any:
+def build_in_files(builder: Callable[[], Any]) -> Any:
     if sys.platform != "linux":
         return builder()
-    hook = register_module_parameter_registration_hook(_spill)
+    hook = register_module_parameter_registration_hook(_move_to_file)
     try:
         with _ReleaseAfterUse():
             return builder()
@@ -37,8 +37,8 @@ def build_spilled(builder: Callable[[], Any]) -> Any:
 
 
 def release(tensor: Tensor) -> None:
-    """Take a spilled tensor's pages out of memory. Its file keeps the values."""
-    if _is_plain(tensor) and (storage := tensor.untyped_storage()) in _spilled:
+    """Take a mapped tensor's pages out of memory. Its file keeps the values."""
+    if _is_plain(tensor) and (storage := tensor.untyped_storage()) in _mapped:
         address, length = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
         ctypes.CDLL(None).madvise(address, length, mmap.MADV_DONTNEED)
 
@@ -49,11 +49,11 @@ def _is_plain(value: object) -> bool:
     return value.is_cpu and value.layout == torch.strided
 
 
-def _spill(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+def _move_to_file(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
     if (
         not _is_plain(parameter)
         or parameter.nbytes < _SMALLEST_BYTES
-        or parameter.untyped_storage() in _spilled
+        or parameter.untyped_storage() in _mapped
     ):
         return
     try:
@@ -66,7 +66,7 @@ def _spill(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
             f"The model is built through scratch files in {tempfile.gettempdir()}, which failed: "
             f"{error.strerror}. Set TMPDIR to a disk with room for the weights of each local rank."
         ) from error
-    _spilled.add(mapped.untyped_storage())
+    _mapped.add(mapped.untyped_storage())
     parameter.data = mapped.view(parameter.shape).copy_(parameter.data)
     release(parameter)
 

@@ -1,74 +1,78 @@
-"""Splits a model's attention, MLP and vocabulary over the ranks of a mesh."""
+"""Tensor parallelism: the layers that a spec names are split over the ranks of one axis of the mesh."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.parallel import (
-    ColwiseParallel,
-    RowwiseParallel,
-    loss_parallel,
-)
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
-from accel.ops import IGNORED, VocabularyHead
+from accel.ops import VocabularyHead
+from accel.ops.split_loss import replicated
+from accel.parallel import torch_internals
+from accel.parallel.blocks import has_parameters
+from accel.parallel.spec import Split
 from accel.parallel.state import ModelState
-from accel.parallel.torch_internals import parallelize_module
 
 
-class TensorParallel:
-    def __init__(self, source: ModelState, mesh: DeviceMesh) -> None:
-        self._source, self._mesh = source, mesh
-        self._sharding_loss = False
+def split_layers(state: ModelState, mesh: DeviceMesh) -> None:
+    """The parameters are on the meta device, so nothing is copied or sent."""
+    modules = {path: one for path, one in state.model.named_modules() if has_parameters(one)}
+    inputs = _SharedInputs(mesh)
+    for path, split in state.parts.splits.items():
+        if path not in modules or split == "per-head":
+            continue  # Another stage holds it, or it stays whole.
+        layer = modules[path]
+        if isinstance(layer, VocabularyHead):
+            # It computes its logits or its loss from split weights by itself.
+            for name, parameter in list(layer.named_parameters()):
+                rows = distribute_tensor(parameter.detach(), mesh, [Shard(0)], src_data_rank=None)
+                layer.register_parameter(name, nn.Parameter(rows, parameter.requires_grad))
+            continue
+        if split == "columns":
+            layer.register_forward_pre_hook(inputs.share)
+        elif split in ("rows", "rows-scattered"):
+            layer.register_forward_pre_hook(inputs.forget)
+        elif isinstance(layer, nn.Linear):
+            layer.register_forward_pre_hook(inputs.replicate)
+        torch_internals.parallelize_module(layer, mesh, _style(layer, split), src_data_rank=None)
+    # Each layer has made a parameter of its own, which has parted the tied ones.
+    for name in state.held.keys() & state.parts.split_dims:
+        state.assign(name, state[name].detach())
 
-    def split_block(self, block: Any) -> None:
-        styles = {name: ColwiseParallel() for name in block.column_parallel}
-        self._apply(block, styles | {name: RowwiseParallel() for name in block.row_parallel})
 
-    def split_ends(self, modules: list[nn.Module]) -> None:
-        """Split the token table and the vocabulary head, where they are among `modules`, by token."""
-        source = self._source
-        tokens = source.model.get_submodule("embedding.tokens")
-        if any(tokens in module.children() for module in modules):
-            (name,) = source.names_in([tokens])
-            self._apply(tokens, RowwiseParallel(input_layouts=Replicate()))
-            # The new parameter goes under the head's name too, if the two are tied.
-            source.assign(name, source[name].detach())
-        for head in (module for module in modules if isinstance(module, VocabularyHead)):
-            for name in source.names_in([head]):
-                if not isinstance(source[name], DTensor):
-                    rows = distribute_tensor(
-                        source[name].detach(), self._mesh, [Shard(0)], src_data_rank=None
-                    )
-                    source.assign(name, rows)
-            head.forward = partial(self._sharded_head, head)  # type: ignore[method-assign]
+def _style(layer: nn.Module, split: Split) -> ParallelStyle:
+    if split == "columns":
+        return ColwiseParallel()
+    if split == "rows":
+        return RowwiseParallel()
+    if split == "rows-scattered" or isinstance(layer, nn.Embedding):
+        return RowwiseParallel(input_layouts=Replicate())
+    return ColwiseParallel(output_layouts=Replicate())
 
-    @contextmanager
-    def sharded_loss(self) -> Iterator[None]:
-        """Inside, cross-entropy and its gradient work on sharded logits. It may be nested."""
-        if self._sharding_loss:
-            yield
-            return
-        self._sharding_loss = True
-        try:
-            with loss_parallel():
-                yield
-        finally:
-            self._sharding_loss = False
 
-    def _apply(self, module: nn.Module, styles: Any) -> None:
-        # Every rank has made the same whole weight, so each keeps its part and nothing is sent.
-        parallelize_module(module, self._mesh, styles, src_data_rank=None)
+class _SharedInputs:
+    """Layers that take the same input, such as queries, keys and values, share its gradient's all-reduce."""
 
-    def _sharded_head(self, head: VocabularyHead, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
-        replicated = DTensor.from_local(hidden, self._mesh, [Replicate()], run_check=False)
-        logits = F.linear(replicated, head.weight, head.bias)
-        if targets is None:
-            return logits
-        with self.sharded_loss():
-            total: Any = F.cross_entropy(logits.float(), targets, reduction="sum")
-        return total.to_local() / (targets != IGNORED).sum().clamp(min=1)
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self._mesh = mesh
+        self._known: list[tuple[Tensor, object, DTensor]] = []
+
+    def replicate(self, layer: nn.Module, args: Any) -> Any:
+        return replicated(args[0], self._mesh), *args[1:]
+
+    def share(self, layer: nn.Module, args: Any) -> Any:
+        given = args[0]
+        stamp = None
+        if not torch.compiler.is_compiling():
+            stamp = torch_internals.version(given), torch.is_grad_enabled()
+        for known, known_stamp, shared in self._known:
+            if known is given and known_stamp == stamp:
+                return shared, *args[1:]
+        self._known.append((given, stamp, replicated(given, self._mesh)))
+        return self._known[-1][2], *args[1:]
+
+    def forget(self, layer: nn.Module, args: Any) -> None:
+        """A layer that is split by rows ends the sublayer."""
+        self._known.clear()

@@ -1,5 +1,7 @@
-"""Which modules --tile-linear may cut, and a linear layer computed a few outputs at a time."""
+"""Computing an MLP a few tokens at a time, and a linear layer a few outputs at a time."""
 
+import warnings
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -7,32 +9,55 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accel import ops
+from accel.ops.split_loss import is_distributed
+from accel.parallel.calls import Call, extend_class
+from accel.parallel.recompute import Recomputation
 
 
-def is_plain_linear(module: nn.Module) -> bool:
-    """A subclass with a forward of its own may do anything, and is left alone."""
-    return type(module).forward in (nn.Linear.forward, ops.Linear.forward)
+def tile_layers(
+    model: nn.Module, position_wise: Collection[str], tiles: int, recomputation: Recomputation
+) -> None:
+    covered: set[nn.Module] = set()
+    for path, module in model.named_modules():
+        if module in covered:
+            continue
+        if path in position_wise:
+            recomputation.wrap(module, _in_token_tiles, tiles, recomputation)
+            covered.update(module.modules())
+        # A subclass with a forward of its own may do anything, and is left alone.
+        elif type(module).forward in (nn.Linear.forward, ops.Linear.forward, _InOutputTiles.forward):
+            # Tensor parallelism has already cut a distributed weight.
+            if not is_distributed(module.weight):
+                extend_class(module, _InOutputTiles)
+                vars(module)["tiles"] = tiles
+            covered.add(module)
+    if not covered:
+        warnings.warn(f"tile_linear has no effect: {type(model).__name__} has no linear layer.", stacklevel=2)
 
 
-def is_position_wise(module: nn.Module) -> bool:
-    """Whether it is known to treat each vector of its input on its own. Any module may say that it does."""
-    if getattr(module, "position_wise", False) is True:
-        return True
-    kind = type(module)
-    if not (kind.__module__.startswith("transformers.") and kind.__name__.endswith("MLP")):
-        return False
-    holders = [inner for inner in module.modules() if next(inner.parameters(recurse=False), None) is not None]
-    # Transformers' Conv1D is a linear layer with a transposed weight.
-    return len(holders) > 1 and all(
-        is_plain_linear(inner) or type(inner).__name__ == "Conv1D" for inner in holders
-    )
+def _in_token_tiles(
+    module: nn.Module, call: Call, tiles: int, recomputation: Recomputation, /, *args: Any, **kwargs: Any
+) -> Any:
+    """An MLP's wide middle exists for one tile of tokens at a time, in the backward pass too."""
+    if kwargs or len(args) != 1 or args[0].dim() < 2:
+        return call(*args, **kwargs)
+    # Always `tiles` calls, empty ones included, because sharded ranks must make equally many.
+    parts = args[0].flatten(0, -2).tensor_split(tiles)
+    output = torch.cat([recomputation.run(module, call, part) for part in parts])
+    return output.view(*args[0].shape[:-1], output.shape[-1])
 
 
-def linear_in_tiles(x: Tensor, weight: Tensor, bias: Tensor | None, tiles: int) -> Tensor:
-    """Under autocast, one tile of the weight is cast at a time and no half-precision copy is kept."""
-    if torch.is_autocast_enabled(x.device.type) and x.dtype.itemsize <= 4:
-        x = x.to(torch.get_autocast_dtype(x.device.type))
-    return _TiledLinear.apply(x, weight, bias, tiles)
+class _InOutputTiles(nn.Module):
+    """For a linear layer. Under autocast, one tile of the weight is cast at a time, and no copy is kept."""
+
+    weight: Tensor
+    bias: Tensor | None
+    tiles: int
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.is_autocast_enabled(input.device.type) and input.dtype.itemsize <= 4:
+            input = input.to(torch.get_autocast_dtype(input.device.type))
+        return _TiledLinear.apply(input, self.weight, self.bias, self.tiles)
 
 
 class _TiledLinear(torch.autograd.Function):

@@ -1,19 +1,67 @@
-"""What the engines use of a recent torch, for releases back to 2.7.1."""
+"""The private parts of torch that the engines use, and what differs between its releases back to 2.7.1.
 
-from contextlib import nullcontext
+tests/engines/test_internals.py runs each of them, so that a release which drops one fails there by name.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from packaging.version import Version
-from torch import nn
+from torch import Tensor, nn
 from torch.utils import checkpoint as checkpointing
 
 from accel.errors import ModelError
 
 _RELEASE = Version(torch.__version__).release[:2]
 FSDP_MIXES_DTYPES = _RELEASE >= (2, 8)
+# Whether FSDP copes with a parameter that only some ranks use, inside a unit that all of them call.
+FSDP_REDUCES_UNUSED = _RELEASE >= (2, 13)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def surround_call(module: nn.Module, surround: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Replace what `module(...)` runs, its hooks and `forward`, in the place where `Module.compile` does."""
+    vars(module)["_call_impl"] = surround(module._call_impl)
+    if module._compiled_call_impl is not None:
+        module._compiled_call_impl = surround(module._compiled_call_impl)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    own, everywhere = vars(module), vars(nn.modules.module)
+    return any(own[hooks] or everywhere["_global" + hooks] for hooks in _HOOKS)
+
+
+def current_backward_pass() -> int:
+    """Its number, or -1 outside any."""
+    return torch._C._current_graph_task_id()
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor has been changed in place. An inference tensor keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def viewed(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
+@contextmanager
+def without_gradient_hooks(parameters: list[Tensor]) -> Iterator[None]:
+    """Inside, the hooks that run after a gradient has been accumulated do not."""
+    tables = [table for parameter in parameters if (table := parameter._post_accumulate_grad_hooks)]
+    kept = [dict(table) for table in tables]
+    for table in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, kept, strict=True):
+            table.update(hooks)
 
 
 def checkpoint(function: Any, *args: Any, **options: Any) -> Any:
@@ -26,24 +74,52 @@ def checkpoint(function: Any, *args: Any, **options: Any) -> Any:
 
 
 def fully_shard(module: nn.Module, mesh: Any, **policies: Any) -> Any:
-    """torch's, with shards that stay where they are, and gradients averaged by a sum and a division.
-
-    Not every collective library has a mean.
-    """
+    """torch's, with gradients averaged by a sum and a division. Not every collective library has a mean."""
     from torch.distributed import fsdp  # Slow to import.
 
     unit: Any = fsdp.fully_shard(module, mesh=mesh, **policies)
-    group = unit._get_fsdp_state()._fsdp_param_group if _RELEASE < (2, 10) else None
     if _RELEASE >= (2, 8):
         unit.set_force_sum_reduction_for_comms(True)
-    elif group:
+    elif group := _parameter_group(unit):
         _require_one_dtype({weight.sharded_param.dtype for weight in group.fsdp_params})
-        group.reduce_scatter_reduce_op = dist.ReduceOp.SUM
-        unit.set_all_reduce_hook(lambda gradients: gradients.div_(mesh.size()))
-    if group:
-        # The first forward pass would move uneven shards to new memory, which the optimizer would not see.
-        group.lazy_init()
+        if mesh.ndim == 1:  # Over replicas too, torch 2.7 always takes a mean.
+            group.reduce_scatter_reduce_op = dist.ReduceOp.SUM
+            unit.set_all_reduce_hook(lambda gradients: gradients.div_(mesh.size()))
     return unit
+
+
+def _parameter_group(unit: Any) -> Any:
+    """FSDP's own record of a unit's parameters. None if it has none."""
+    return unit._get_fsdp_state()._fsdp_param_group
+
+
+def adopt_shards(unit: Any) -> None:
+    """Have a unit take up the shards that its modules now hold. It may move them, but never again."""
+    if group := _parameter_group(unit):
+        for weight in group.fsdp_params:
+            weight.reset_sharded_param()
+        if _RELEASE < (2, 10):
+            # The first forward pass would move uneven shards to new memory, unseen by the optimizer.
+            group.lazy_init()
+
+
+def choose_gradient_dtype(unit: Any) -> None:
+    """A unit that had nothing to train at its first forward pass has not chosen one."""
+    if group := _parameter_group(unit):
+        group._init_mp_dtypes()
+
+
+def drop_partial_gradients(unit: Any) -> None:
+    """Forget gradients that have been reduced over the shards, and still wait for the replicas."""
+    if group := _parameter_group(unit):
+        group._partial_reduce_output = None
+
+
+def set_reshard_after_forward(unit: Any, enabled: bool) -> None:
+    if _RELEASE >= (2, 8):
+        unit.set_reshard_after_forward(enabled, recurse=False)
+    elif group := _parameter_group(unit):
+        group.post_forward_mesh_info = group.mesh_info if enabled else None
 
 
 def _require_one_dtype(dtypes: set[torch.dtype]) -> None:
@@ -66,6 +142,20 @@ def parallelize_module(module: nn.Module, mesh: Any, styles: Any, **options: Any
     parallel.parallelize_module(module, mesh, styles, **options)
     for name in frozen:
         module.get_parameter(name).requires_grad_(False)
+
+
+def pipeline_stage(
+    around_backward: Callable[[], AbstractContextManager[None]], *args: Any, **kwargs: Any
+) -> Any:
+    """torch's PipelineStage, which runs each backward pass inside a new `around_backward()`."""
+    from torch.distributed.pipelining import PipelineStage  # Slow to import.
+
+    class Stage(PipelineStage):
+        def backward_one_chunk(self, *args: Any, **kwargs: Any) -> None:
+            with around_backward():
+                super().backward_one_chunk(*args, **kwargs)
+
+    return Stage(*args, **kwargs)
 
 
 def pipeline_schedule(stage: Any, count: int, loss_fn: Any | None) -> Any:

@@ -8,23 +8,22 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 from weakref import WeakValueDictionary
 
-import torch
 from torch import Tensor
 
-from accel.parallel import all_reduce, world
+from accel.parallel.peers import Peers
 from accel.parallel.state import ModelState
 
 
 class UsageWatch:
-    def __init__(self, source: ModelState, enabled: bool) -> None:
-        self._source, self._enabled = source, enabled
+    def __init__(self, state: ModelState, enabled: bool, peers: Peers) -> None:
+        self._state, self._enabled, self._peers = state, enabled, peers
         self._watched: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
         self._used: set[str] = set()
 
     def watch(self, names: Iterable[str], even_frozen: bool = False) -> None:
         """Watch the tensors that the model now holds under these names."""
         for name in names if self._enabled else ():
-            parameter = self._source[name]
+            parameter = self._state[name]
             trains = parameter.requires_grad
             if (trains or even_frozen) and self._watched.get(name) is not parameter:
                 # torch takes a hook only for a tensor that requires a gradient.
@@ -45,20 +44,24 @@ class UsageWatch:
         """The parameters that no rank has used since the last call. Collective."""
         if not self._enabled:
             return set()
-        names = self._source.trainable
-        anywhere = all_reduce.used_on_any_rank([name in self._used for name in names])
+        names = self._state.trainable
+        anywhere = self._peers.count([name in self._used for name in names])
         self.forget()
         return {name for name, used in zip(names, anywhere, strict=True) if not used}
 
     def reached_by(self, loss: Tensor) -> set[str]:
         """The parameters in this rank's graph."""
-        leaves = {id(node.variable) for node in graph_nodes(loss) if hasattr(node, "variable")}
+        leaves = set(map(id, graph_leaves(loss)))
         return {name for name, parameter in self._watched.items() if id(parameter) in leaves}
 
+    def on_some_ranks_only(self, flags: list[bool]) -> list[bool]:
+        """Collective."""
+        return [0 < count < len(self._peers) for count in self._peers.count(flags)]
 
-def on_some_ranks_only(flags: list[bool]) -> list[bool]:
-    counts = world.sum_over_ranks(torch.tensor(flags, dtype=torch.int32, device="cpu"))
-    return [0 < count < world.size() for count in counts.tolist()]
+
+def graph_leaves(output: Tensor) -> list[Tensor]:
+    """The tensors that a backward pass from `output` would give a gradient."""
+    return [node.variable for node in graph_nodes(output) if hasattr(node, "variable")]
 
 
 def graph_nodes(loss: Tensor) -> Iterator[Any]:

@@ -18,13 +18,13 @@ from accel.backends.host import usable_cores
 from accel.backends.network import choose_interface, exchange
 from accel.backends.ranks import Ranks, current_ranks
 from accel.errors import AccelError, BackendError, SettingsError
+from accel.parallel.peers import Peers
 from accel.plan.machine import Machine, describe
 from accel.plan.weakest import weakest
 
 T = TypeVar("T")
 
 _host_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
-_side_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def join(hw: Accelerator, even_alone: bool = False) -> Ranks:
@@ -97,9 +97,14 @@ def size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def carries_host_tensors() -> bool:
+    """Whether the job's process group does. A script may have set up only a device's backend."""
+    return "gloo" in dist.get_backend_config()
+
+
 def host_group() -> Any:
-    """A group of all ranks that carries host tensors, even where a script set up only a device's backend."""
-    if "gloo" in dist.get_backend_config():
+    """A group of all ranks that carries host tensors."""
+    if carries_host_tensors():
         return dist.group.WORLD
     if dist.group.WORLD not in _host_groups:
         store = dist.distributed_c10d._get_default_store()
@@ -108,33 +113,18 @@ def host_group() -> Any:
     return _host_groups[dist.group.WORLD]
 
 
-def side_group() -> Any:
-    """A second group of all ranks, whose collectives need no fixed order among an engine's. Collective."""
-    if dist.group.WORLD not in _side_groups:
-        _side_groups[dist.group.WORLD] = dist.new_group()
-    return _side_groups[dist.group.WORLD]
-
-
-def group_for(tensor: Tensor) -> Any:
-    return host_group() if tensor.device.type == "cpu" else dist.group.WORLD
+def everyone() -> Peers:
+    return Peers(range(size()), dist.get_rank(), dist.group.WORLD, host_group()) if size() > 1 else Peers()
 
 
 def sum_over_ranks(tensor: Tensor) -> Tensor:
     """In place."""
-    if size() > 1:
-        dist.all_reduce(tensor, group=group_for(tensor))
-    return tensor
+    return everyone().sum(tensor)
 
 
 def gather_numbers(*numbers: float) -> list[list[float]]:
     """Each rank's numbers, by rank."""
-    if size() == 1:
-        return [list(numbers)]
-    # A gather takes half the round trips of a sum.
-    table = torch.empty(size(), len(numbers), dtype=torch.float64, device="cpu")
-    own = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-    dist.all_gather(list(table), own, group=host_group())
-    return table.tolist()
+    return everyone().gather_numbers(*numbers)
 
 
 def any_rank(flag: bool) -> bool:
@@ -146,11 +136,7 @@ def barrier() -> None:
 
 
 def gather_objects(value: T) -> list[T]:
-    if size() == 1:
-        return [value]
-    values: list[Any] = [None] * size()
-    dist.all_gather_object(values, value, group=host_group())
-    return values
+    return everyone().gather_objects(value)
 
 
 def broadcast_object(value: T, source: int = 0) -> T:

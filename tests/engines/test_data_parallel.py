@@ -228,7 +228,7 @@ def count_reductions():
         future.set_result(bucket.buffer())
         return future
 
-    engine._reducer.register_comm_hook(None, counting_hook)
+    engine._data_parallel._reducer.register_comm_hook(None, counting_hook)
     train(engine, 2)
     return calls
 

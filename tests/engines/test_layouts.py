@@ -115,7 +115,6 @@ def own_loss(layout):
     held = {
         name: tuple(getattr(parameter, "_local_tensor", parameter).shape)
         for name, parameter in engine.model.named_parameters(remove_duplicate=False)
-        if not parameter.is_meta
     }
     return losses, held, engine.state_dict()
 
@@ -130,7 +129,8 @@ def launch_own_loss(layout, backend):
 
 def test_a_stage_holds_only_its_own_blocks(backend):
     first, last = launch_own_loss("pipeline", backend)
-    assert first.keys() & last.keys() == {"embedding.tokens.weight", "head.weight"}
+    assert not first.keys() & last.keys()
+    assert "embedding.tokens.weight" in first and "head.weight" in last
     assert "blocks.0.mlp.up.weight" in first and "blocks.2.mlp.up.weight" in last
 
 

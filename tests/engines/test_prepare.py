@@ -156,7 +156,7 @@ def test_a_spilled_build_gives_the_same_weights_from_files():
         return model
 
     expected = seeded(build)
-    spilled = seeded(lambda: scratch_files.build_spilled(build))
+    spilled = seeded(lambda: scratch_files.build_in_files(build))
     torch.testing.assert_close(spilled.state_dict(), expected.state_dict(), atol=0, rtol=0)
     assert "accel-weight" in spilled[0].weight.untyped_storage().filename
 

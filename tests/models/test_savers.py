@@ -6,7 +6,10 @@ import transformers
 from torch import nn
 
 from accel.models import build_model
-from accel.parallel.recompute import apply_savers, find_blocks
+from accel.parallel.blocks import find_blocks
+from accel.parallel.parallelize import wrap_blocks
+from accel.parallel.recompute import Recomputation
+from accel.parallel.state import ModelState
 from accel.plan.settings import Settings
 from tests.models.tiny import FAMILIES, VOCAB, assert_same, batch_for, gradients, moved, sizes, tiny
 
@@ -17,6 +20,10 @@ CHECKPOINT, OFFLOAD, TILE = (
 )
 ALL = CHECKPOINT | OFFLOAD | TILE
 each_saver = pytest.mark.parametrize("savers", [CHECKPOINT, OFFLOAD, TILE, ALL], ids="+".join)
+
+
+def apply_savers(model, settings, hw):
+    wrap_blocks(ModelState(model), settings, hw, Recomputation())
 
 
 def with_savers(model, savers, hw):

@@ -43,11 +43,11 @@ class ModuleWeights:
         self._prefetching.coordinator.release_sub_module(self._module, forward=True)
 
 
-def keep_in_lockstep(library: Any, zero: Any, source: ModelState, lockstep: Lockstep) -> None:
+def keep_in_lockstep(library: Any, zero: Any, state: ModelState, lockstep: Lockstep) -> None:
     """Every module is a point, because one without weights also sets off prefetching."""
-    prefetching = Prefetching(zero, source.model)
-    names = {id(source[name]): name for name in source.shapes}
-    for path, module in source.model.named_modules():
+    prefetching = Prefetching(zero, state.model)
+    names = {id(state[name]): name for name in state.shapes}
+    for path, module in state.model.named_modules():
         if not hasattr(module, "ds_id"):
             continue  # It lies inside a block that is gathered whole.
         own = {names[id(p)]: p for p in module.parameters(recurse=library.utils.z3_leaf_module(module))}

@@ -9,12 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accel.parallel.recompute import find_blocks
 
-
-def gather_blocks_whole(library: Any, model: nn.Module) -> None:
-    blocks = [block for block in find_blocks(model) if next(block.children(), None) is not None]
-    for block in blocks:
+def gather_blocks_whole(library: Any, blocks: list[nn.Module]) -> None:
+    for block in (block for block in blocks if next(block.children(), None) is not None):
         library.utils.set_z3_leaf_module(block, True)
         block.register_forward_pre_hook(_with_input_gradient, with_kwargs=True)
 

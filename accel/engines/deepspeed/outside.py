@@ -16,12 +16,12 @@ from accel.parallel.usage import graph_nodes
 
 
 class OutsideUse:
-    def __init__(self, source: ModelState) -> None:
-        self._names = {id(source[name]): name for name in source.shapes}
+    def __init__(self, state: ModelState) -> None:
+        self._names = {id(state[name]): name for name in state.shapes}
         # Autograd numbers its nodes in order. These are the numbers made during each outermost call.
         self._spans: list[list[float]] = []
         self._depth = 0
-        for module in source.model.modules():
+        for module in state.model.modules():
             module.register_forward_pre_hook(self._enter, prepend=True)
             module.register_forward_hook(self._leave, always_call=True)
 

@@ -3,18 +3,17 @@
 from dataclasses import replace
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from accel.parallel import all_reduce
+from accel.parallel.peers import Peers
 from accel.parallel.pieces import Piece
 
 
 class Unfrozen:
     """Their whole gradients are averaged once a step, as under ddp."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, peers: Peers) -> None:
+        self._device, self._peers = device, peers
         # Each one's parameter, its piece, and the values of that piece that the model computes with.
         self._known: dict[str, tuple[Tensor, Piece, Tensor]] = {}
 
@@ -28,14 +27,13 @@ class Unfrozen:
         self._known[piece.name] = parameter, piece, values
         return piece
 
-    def reduce_gradients(self, bucket_mb: float) -> None:
+    def reduce_gradients(self) -> None:
         """Move the parameters' gradients to the masters. Collective."""
         for parameter, piece, _ in self._known.values():
             whole, parameter.grad = parameter.grad, None
             if whole is None:
                 whole = torch.zeros(piece.whole_shape, dtype=torch.float32, device=self._device)
-            whole = whole.float()
-            all_reduce.average([whole], dist.group.WORLD, bucket_mb)
+            whole = self._peers.mean(whole.float())
             master = piece.master
             master.grad = piece.region.cut(whole).view(master.shape).to(master.device, copy=True)
 

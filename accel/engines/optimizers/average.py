@@ -32,7 +32,7 @@ class MovingAverage:
     def state_dict(self) -> dict[str, Any]:
         """As the engine's, with the averages in place of the weights. Collective."""
         engine = self.engine
-        return weights.whole_weights(engine._source, self._pieces(), engine._sharded)
+        return weights.whole_weights(engine._placement, self._pieces(), engine._sharded)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

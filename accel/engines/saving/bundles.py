@@ -21,6 +21,7 @@ from accel.engines.saving.entries import (
 )
 from accel.engines.step.scope import engine_of
 from accel.errors import CheckpointError
+from accel.plan.spelling import names_keywords
 
 
 def save(path: PathLike, objects: Mapping[str, Any], extra: Mapping[str, Any] | None = None) -> None:
@@ -35,6 +36,7 @@ def save(path: PathLike, objects: Mapping[str, Any], extra: Mapping[str, Any] | 
     write_checkpoint(path, _entries(objects), extra)
 
 
+@names_keywords()
 def load(path: PathLike, objects: Mapping[str, Any]) -> dict[str, Any]:
     """Restore `objects`, which may be fewer than were saved, and return `extra`. Every rank must call it."""
     return read_checkpoint(path, _entries(objects))

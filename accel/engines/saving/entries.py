@@ -78,7 +78,7 @@ class EngineEntry(Entry):
     def write(self, parts: PartWriter) -> Any:
         engine, first = self.engine, current_ranks().rank == 0
         return (
-            weights.write(engine._source, engine._pieces, bool(self.frozen), parts),
+            weights.write(engine._placement, engine._pieces, bool(self.frozen), parts),
             optimizer_state.write(engine._updater, parts),
             values.encode(self._loaders, "::loaders", parts.add_whole) if first else None,
         )
@@ -95,21 +95,21 @@ class EngineEntry(Entry):
             "loss_scale": updater.scaler.state() if updater.scaler else None,
             "settings": _as_json(engine.plan.settings),
             "optimizer": optimizer_state.describe(updater, written_state),
-            **weights.describe(engine._source, bool(self.frozen), list(written_weights)),
+            **weights.describe(engine._state, bool(self.frozen), list(written_weights)),
         }
 
     def check(self, checkpoint: Checkpoint) -> None:
         engine = self.engine
-        weights.check(checkpoint, engine._source, engine._pieces)
-        optimizer_state.check(checkpoint, engine._updater, weights.saved_names(checkpoint, engine._source))
+        weights.check(checkpoint, engine._placement, engine._pieces)
+        optimizer_state.check(checkpoint, engine._updater, weights.saved_names(checkpoint, engine._state))
 
     def restore(self, checkpoint: Checkpoint) -> None:
         engine, updater, contents = self.engine, self.engine._updater, checkpoint.contents
-        names = weights.saved_names(checkpoint, engine._source)
-        engine._thaw_for(
-            [name for name in engine._source.shapes if names[name] in contents["optimizer"]["slots"]]
+        names = weights.saved_names(checkpoint, engine._state)
+        engine._take_up_unfrozen(
+            [name for name in engine._state.shapes if names[name] in contents["optimizer"]["slots"]]
         )
-        weights.restore(checkpoint, engine._source, engine._pieces)
+        weights.restore(checkpoint, engine._placement, engine._pieces)
         optimizer_state.restore(checkpoint, updater, names)
         updater.updates = contents["updates"]
         if updater.scaler and contents["loss_scale"]:
@@ -128,20 +128,20 @@ class AverageEntry(Entry):
     mark, kind = "decay", "an engine's moving average"
 
     def write(self, parts: PartWriter) -> Any:
-        return weights.write(self.average.engine._source, self.average._pieces(), False, parts)
+        return weights.write(self.average.engine._placement, self.average._pieces(), False, parts)
 
     def describe(self, by_rank: list[Any]) -> dict[str, Any]:
-        return {"decay": self.average.decay, **weights.describe(self.average.engine._source, False, by_rank)}
+        return {"decay": self.average.decay, **weights.describe(self.average.engine._state, False, by_rank)}
 
     def check(self, checkpoint: Checkpoint) -> None:
         # The frozen weights are the engine's, which may not be loaded yet.
-        weights.check(checkpoint, self.average.engine._source, [])
+        weights.check(checkpoint, self.average.engine._placement, [])
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.average._averages.clear()
         self.average._start_missing()
         pieces = [piece for piece in self.average._pieces() if piece.trainable]
-        weights.restore_pieces(checkpoint, self.average.engine._source, pieces)
+        weights.restore_pieces(checkpoint, self.average.engine._state, pieces)
 
 
 @dataclass
@@ -153,10 +153,10 @@ class ObjectEntry(Entry):
     mark, kind = "state", "an object's state_dict"
 
     def collect(self) -> None:
-        self._state = self.owner.state_dict()
+        self._saved = self.owner.state_dict()
 
     def write(self, parts: PartWriter) -> Any:
-        return values.encode(self._state, self.name, parts.add_whole) if current_ranks().rank == 0 else None
+        return values.encode(self._saved, self.name, parts.add_whole) if current_ranks().rank == 0 else None
 
     def describe(self, by_rank: list[Any]) -> dict[str, Any]:
         return {"state": by_rank[0]}

@@ -3,29 +3,29 @@
 import logging
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from accel.parallel import world
-from accel.parallel.norms import batch_norms
+from accel.parallel.batch_norm import batch_norms
+from accel.parallel.peers import Peers
 from accel.parallel.state import ModelState
 
 log = logging.getLogger("accel")
 
 
 class Buffers:
-    def __init__(self, source: ModelState, replicated: bool, may_skip_steps: bool) -> None:
-        """`replicated` says that several ranks each run this whole model on their own rows."""
-        self._model = source.model
+    def __init__(self, state: ModelState, peers: Peers | None, may_skip_steps: bool) -> None:
+        """`peers` are the ranks whose buffers might drift apart, if there are any."""
+        self._peers = peers or Peers()
+        self._model = state.model
         statistics = [
             f"{name}.{buffer}".lstrip(".")
-            for name, norm in batch_norms(source.model).items()
+            for name, norm in batch_norms(state.model).items()
             for buffer in ("running_mean", "running_var", "num_batches_tracked")
             if getattr(norm, buffer) is not None
         ]
         known = {id(buffer) for buffer in self._named(statistics)}
-        others = [name for name in source.buffers if id(self._model.get_buffer(name)) not in known]
-        self._shapes = {name: self._model.get_buffer(name).shape for name in others if replicated}
+        others = [name for name in state.held_buffers if id(self._model.get_buffer(name)) not in known]
+        self._shapes = {name: self._model.get_buffer(name).shape for name in others if peers}
         self._statistics = [name for name in statistics if may_skip_steps and "running" in name]
         self._last_good = [buffer.clone() for buffer in self._named(self._statistics)]
         self._has_warned = False
@@ -52,7 +52,7 @@ class Buffers:
     def _copy_from_first_rank(self, compare: bool) -> None:
         buffers = dict(zip(self._shapes, self._named(list(self._shapes)), strict=True))
         # A cache may have grown with a rank's own rows.
-        resized = world.gather_numbers(
+        resized = self._peers.gather_numbers(
             *(buffers[name].shape != shape for name, shape in self._shapes.items())
         )
         by_kind: dict[object, list[str]] = {}
@@ -62,7 +62,7 @@ class Buffers:
         differing = []
         for names in by_kind.values():
             flat = torch.cat([buffers[name].reshape(-1) for name in names])
-            dist.broadcast(flat, src=0, group=world.group_for(flat))
+            self._peers.copy_from_first(flat)
             for name, values in zip(
                 names, flat.split([buffers[name].numel() for name in names]), strict=True
             ):
@@ -71,9 +71,9 @@ class Buffers:
                     differing.append(name)
                 # Through `data`, because another engine's backward pass may still need this buffer.
                 buffers[name].data.copy_(values)
-        found = [name for names in world.gather_objects(differing) for name in names] if compare else []
+        found = [name for names in self._peers.gather_objects(differing) for name in names] if compare else []
         self._has_warned |= bool(found)
-        if found and dist.get_rank() == 0:
+        if found and self._peers.index == 0:
             log.warning(
                 "The buffer %s depends on each rank's own rows. All ranks take rank 0's after each step, "
                 "which is not what one process would compute. Update it from engine.reduce or engine.gather.",

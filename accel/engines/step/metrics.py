@@ -5,9 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from accel.errors import ModelError, SettingsError
 from accel.parallel import world
+from accel.plan.layout import MeshShape
+
+# A micro-batch's share of the global batch, and its numbers.
+Weighted = tuple[float, dict[str, float]]
 
 _REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}
 
@@ -34,7 +39,7 @@ def numbers_of(result: Any) -> dict[str, float]:
     return numbers
 
 
-def weighted_means(results: list[tuple[float, dict[str, float]]]) -> dict[str, float]:
+def weighted_means(results: list[Weighted]) -> dict[str, float]:
     """Combine every rank's (share, numbers) pairs."""
     means: dict[str, float] = {}
     for share, numbers in (pair for pairs in world.gather_objects(results) for pair in pairs):
@@ -43,25 +48,26 @@ def weighted_means(results: list[tuple[float, dict[str, float]]]) -> dict[str, f
     return means
 
 
-def gather_replicas(value: Any, model_ranks: int) -> list[Any]:
+def gather_data_ranks(value: Any, shape: MeshShape) -> list[Any]:
     """The value of each data-parallel rank, in order."""
-    return world.gather_objects(value)[::model_ranks]
+    everyone = world.gather_objects(value)
+    return [everyone[rank] for rank in shape.data_leaders]
 
 
-def gather(rows: Tensor, model_ranks: int) -> Tensor:
+def gather(samples: Tensor, shape: MeshShape) -> Tensor:
     # A copy, because sending a slice would send all of its storage.
-    parts = gather_replicas(torch.atleast_1d(rows.detach()).to("cpu", copy=True), model_ranks)
-    return torch.cat([part for part in parts if len(part)] or parts[:1]).to(rows.device)
+    parts = gather_data_ranks(torch.atleast_1d(samples.detach()).to("cpu", copy=True), shape)
+    return torch.cat([part for part in parts if len(part)] or parts[:1]).to(samples.device)
 
 
-def reduce(value: Any, how: str, model_ranks: int) -> Any:
+def reduce(value: Any, how: str, shape: MeshShape) -> Any:
     if how not in _REDUCTIONS:
         raise SettingsError(f"reduce takes one of {', '.join(_REDUCTIONS)}, not {how!r}.")
     is_tensor = isinstance(value, Tensor)
     if not is_tensor and world.size() == 1:
         return value
     # Gathered first, because ranks may hold different types: an integer 0 on one and 0.5 on another.
-    parts = gather_replicas(value.detach().to("cpu", copy=True) if is_tensor else value, model_ranks)
+    parts = gather_data_ranks(value.detach().to("cpu", copy=True) if is_tensor else value, shape)
     whole_numbers = how != "mean" and not any(torch.as_tensor(part).is_floating_point() for part in parts)
     dtype = torch.int64 if whole_numbers else torch.float64
     result = _REDUCTIONS[how](
@@ -76,4 +82,4 @@ def reduce(value: Any, how: str, model_ranks: int) -> Any:
 
 def _plain(tensor: Tensor) -> Tensor:
     # Under tensor parallelism a loss taken from sharded logits is a distributed tensor.
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

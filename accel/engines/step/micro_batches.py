@@ -1,4 +1,4 @@
-"""Splits a rank's rows into micro-batches, each weighted by its share of the global batch."""
+"""Splits a rank's samples into micro-batches, each weighted by its share of the global batch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,28 +16,30 @@ Count = Callable[[Any], Any]
 
 @dataclass(frozen=True)
 class MicroBatch:
-    rows: Any
-    # Its counted items over those of the global batch; 0 for one that only keeps ranks in step.
+    samples: Any
+    # Its counted items over those of the global batch; 0 for a filler, which only keeps ranks in step.
     share: float
     # Its place in the step, from 1.
     number: int
 
 
-def split(batch: Any, count: Count | None, plan: Plan, in_step: bool) -> tuple[list[MicroBatch], float]:
-    """This rank's micro-batches and the global count. With `in_step`, every rank gets as many."""
+def split(batch: Any, count: Count | None, plan: Plan, equally_many: bool) -> tuple[list[MicroBatch], float]:
+    """This rank's micro-batches and the global count. `equally_many` adds fillers where needed."""
     settings = plan.settings
-    rows = count_rows(batch)
-    size = settings.micro_batch or max(1, -(-rows // (settings.accumulation or settings.pipeline)))
-    parts = [batch] if 0 < rows <= size else [take_rows(batch, i, i + size) for i in range(0, rows, size)]
+    samples = count_rows(batch)
+    size = settings.micro_batch or max(1, -(-samples // (settings.accumulation or settings.pipeline)))
+    parts = (
+        [batch] if 0 < samples <= size else [take_rows(batch, i, i + size) for i in range(0, samples, size)]
+    )
     counted = [
-        (part, _counted(part, count) if count else float(min(size, rows - number * size)))
+        (part, _counted(part, count) if count else float(min(size, samples - number * size)))
         for number, part in enumerate(parts)
     ]
     # A mean over nothing is NaN, and no weight would cancel that.
     counted = [(part, items) for part, items in counted if items]
 
     everyone = world.gather_numbers(sum(items for _, items in counted), len(counted))
-    total = sum(items for items, _ in everyone[:: settings.pipeline * settings.tensor_parallel])
+    total = sum(everyone[rank][0] for rank in plan.mesh.data_leaders)
     if not total:
         return [], 0
     lengths = [int(length) for _, length in everyone]
@@ -46,7 +48,7 @@ def split(batch: Any, count: Count | None, plan: Plan, in_step: bool) -> tuple[l
         lent = to_device(filler, torch.device("cpu")) if counted else None
         lent = world.broadcast_object(lent, source=lengths.index(max(lengths)))
         filler = filler if counted else lent
-    needed = max(settings.pipeline, max(lengths) if in_step else 1)
+    needed = max(settings.pipeline, max(lengths) if equally_many else 1)
     counted += [(filler, 0.0)] * (needed - len(counted))
     return [MicroBatch(part, items / total, number) for number, (part, items) in enumerate(counted, 1)], total
 

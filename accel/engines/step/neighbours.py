@@ -2,10 +2,12 @@
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from torch import Tensor
+
+from accel.parallel.torch_internals import without_gradient_hooks
 
 if TYPE_CHECKING:
     from accel.engines.base import Engine
@@ -32,24 +34,18 @@ def backward_of(engine: "Engine", loss: Tensor) -> Iterator[None]:
     _in_graph.clear()
     others = [other for other in _engines if other.model is not engine.model]
     own = set(map(id, engine._gradient_takers())) if others else ()
-    foreign, hooks = [], []
+    takers = (parameter for other in others for parameter in other._gradient_takers())
+    foreign = list({id(one): one for one in takers if one.requires_grad and id(one) not in own}.values())
     try:
-        for other in others:
-            for parameter in other._gradient_takers():
-                if parameter.requires_grad and id(parameter) not in own:
-                    foreign.append(parameter)
-                    parameter.requires_grad = False
-                    # torch would run these even so, and ZeRO would take that for a backward pass of its own.
-                    if live := parameter._post_accumulate_grad_hooks:
-                        hooks.append((live, dict(live)))
-                        live.clear()
-        for each in involved:
-            each._before_backward(loss)
-        yield
-        for each in involved:
-            each._after_backward()
+        for parameter in foreign:
+            parameter.requires_grad = False
+        # torch would run those hooks even so, and ZeRO would take that for a backward pass of its own.
+        with without_gradient_hooks(foreign) if foreign else nullcontext():
+            for each in involved:
+                each._before_backward(loss)
+            yield
+            for each in involved:
+                each._after_backward()
     finally:
         for parameter in foreign:
             parameter.requires_grad = True
-        for live, kept in hooks:
-            live.update(kept)

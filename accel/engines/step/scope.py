@@ -3,39 +3,38 @@
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import nn
 
 from accel.backends import get_accelerator
 from accel.backends.base import Accelerator
 from accel.data.loader import current_balance
 from accel.data.randomness import derive_seed, get_host_state, seed_host, set_host_state
 from accel.errors import AccelError, DataError
-from accel.parallel.calls import Forward, in_backward, wrap_call
-from accel.plan.settings import Settings
-from accel.precision import compute_format
+from accel.parallel.calls import Call, in_backward, wrap_call
 
-_NO_ROWS = (
+if TYPE_CHECKING:
+    from accel.engines.base import Engine
+
+_EMPTY_BATCH = (
     "The model failed on a batch of no rows, which this rank got because the loader's batch has fewer rows "
     "than there are ranks. Use train_step and eval_step, which allow for that, or the DataLoader's drop_last."
 )
 
 
 class ForwardScope:
-    """It also surrounds the model's own `forward`, for scripts that call it from their own loop."""
+    """It also surrounds each call of the model, for scripts that call it from their own loop."""
 
-    def __init__(self, engine: Any, settings: Settings, salt: int | None) -> None:
+    def __init__(self, engine: "Engine", salt: int | None) -> None:
         """Models with another `salt` draw other dropout masks under the same seed."""
         self.salt = salt
-        self._engine: weakref.ref[Any] | None = weakref.ref(engine)
-        self._backend, self._seed = settings.backend, settings.seed
-        self._format = compute_format(settings.precision)
+        self._engine: weakref.ref[Engine] | None = weakref.ref(engine)
+        settings, mesh = engine.plan.settings, engine._mesh
+        self._backend, self._seed, self._precision = settings.backend, settings.seed, engine._precision
         # The ranks of a tensor group draw the same masks.
-        self._stream = engine.rank // settings.tensor_parallel
-        self._stage = self._stream % settings.pipeline
+        self._stream, self._stage = mesh.data_rank * mesh.shape.pipeline + mesh.stage, mesh.stage
         self._stage_seed: int | None = None
         self.is_open = False
         self.start_step(0)
@@ -47,8 +46,8 @@ class ForwardScope:
         return {**vars(self), "_engine": None, "is_open": False}
 
     @property
-    def engine(self) -> Any:
-        return self._engine and self._engine()
+    def engine(self) -> "Engine | None":
+        return self._engine() if self._engine else None
 
     def start_step(self, step: int, passes: int = 0) -> None:
         self._step, self.passes = step, passes
@@ -72,7 +71,7 @@ class ForwardScope:
         try:
             if seeded:
                 self._seed_pass(hw, label)
-            with hw.autocast(self._format):
+            with hw.autocast(self._precision.format):
                 yield
         finally:
             self.is_open, self._stage_seed = was_open, None
@@ -91,31 +90,28 @@ class ForwardScope:
         seed_host(seed ^ 0xFFFF)
         hw.seed_device(seed)
 
-    def call(self, model: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
+    def call(self, model: nn.Module, call: Call, args: Any, kwargs: Any) -> Any:
         if self.is_open:
             if self._stage_seed is not None:
                 get_accelerator(self._backend).seed_device(self._stage_seed)
-            return forward(*args, **kwargs)
+            return call(*args, **kwargs)
         try:
             with self.running(model.training and torch.is_grad_enabled()):
-                output = forward(*args, **kwargs)
+                output = call(*args, **kwargs)
         except (RuntimeError, ValueError, IndexError) as error:
             if current_balance() or isinstance(error, AccelError):
                 raise
-            raise DataError(_NO_ROWS) from error
-        # The caller's loss runs outside autocast, and should not be rounded to half.
-        return output if self._format == "fp32" else tree_map_only(Tensor, _widen, output)
+            raise DataError(_EMPTY_BATCH) from error
+        if not torch.is_grad_enabled() and (engine := self.engine):
+            engine._release_weights()
+        return self._precision.widen(output)
 
 
-def engine_of(model: nn.Module) -> Any:
+def engine_of(model: nn.Module) -> "Engine | None":
     """The live engine that `model` was last prepared for, or None."""
     scope = vars(model).get("_accel_scope")
     return scope and scope.engine
 
 
-def _scoped(model: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-    return vars(model)["_accel_scope"].call(model, forward, args, kwargs)
-
-
-def _widen(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.is_floating_point() else tensor
+def _scoped(model: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+    return vars(model)["_accel_scope"].call(model, call, args, kwargs)

@@ -14,7 +14,7 @@ def stand_alone(host_memory: int) -> None:
     patches: list[tuple[Any, str, Callable[..., Any]]] = [
         (network, "exchange", _same_everywhere),
         (world, "exchange", _same_everywhere),
-        (scratch_files, "build_spilled", lambda builder: builder()),
+        (scratch_files, "build_in_files", lambda builder: builder()),
         (machine, "host_memory", lambda: host_memory),
         (import_module("torch.multiprocessing.spawn"), "start_processes", _run_the_first),
         (import_module("torch.multiprocessing"), "start_processes", _run_the_first),
