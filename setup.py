@@ -37,6 +37,7 @@ setup(
         "tokenizers>=0.21,<1",  # 1.0 has another API, and Transformers does not take it either.
         "tomli; python_version < '3.11'",
         "tqdm",
+        "typing_extensions",
     ],
     extras_require={
         "benchmarks": ["accel-hal[deepspeed,transformers]", "accelerate", "timm"],

@@ -206,7 +206,9 @@ def measure(counter: Any, family: str, size: str, options: dict[str, Any]) -> tu
     request, builder = request_and_builder(given)
     plan = make_plan(request, describe(), shape_of(builder))
 
-    tokens = torch.randint(given["vocab"], (plan.batch, given["seq_len"]), generator=torch.Generator().manual_seed(0))
+    tokens = torch.randint(
+        given["vocab"], (plan.batch, given["seq_len"]), generator=torch.Generator().manual_seed(0)
+    )
     batch = {"input_ids": tokens, "labels": tokens}
     if family == "bert":
         columns = torch.arange(given["seq_len"])

@@ -34,10 +34,10 @@ from accel.errors import ModelError, SettingsError
 from accel.parallel import batch_norm, world
 from accel.parallel.dtensors import local_tensor
 from accel.parallel.lockstep import Lockstep
-from accel.parallel.mesh import mesh_of
+from accel.parallel.mesh import holds_parts, mesh_of
 from accel.parallel.pieces import Piece
 from accel.parallel.placement import Placement
-from accel.parallel.precision import Precision, uses_fsdp
+from accel.parallel.precision import Precision
 from accel.parallel.state import ModelState
 from accel.plan.plan import Plan
 from accel.plan.spelling import names_keywords
@@ -50,7 +50,23 @@ log = logging.getLogger("accel")
 class Engine(ABC):
     """Trains one model under one plan. `accel.prepare` makes it. Every rank calls each method, in one order.
 
-    A subclass places the model, and has each backward pass average gradients over the data-parallel ranks.
+    Attributes:
+        model: The model that was prepared, on this rank's device.
+        plan: Each choice with its reason, and what `prepare` changed. Print it.
+        hw: The accelerator.
+        rank: This process's number, from 0.
+        world_size: The number of processes.
+        steps: The number of steps so far, skipped ones included.
+        last_step: The latest step's learning rate, gradient norm and loss scale, and whether it was skipped.
+
+    Example:
+        ```python
+        engine = accel.prepare(model, optimizer=optimizer)
+        for batch in engine.loader(data_loader):
+            loss = engine.train_step(batch, loss_fn)
+        means, count = engine.eval_step(engine.shard(validation_batch), loss_fn)
+        engine.save("checkpoint")
+        ```
     """
 
     # Whether each pass communicates, so that all ranks must run equally many.
@@ -155,7 +171,11 @@ class Engine(ABC):
         return self.model(*args, **kwargs)
 
     def shard(self, batch: Any) -> Any:
-        """This rank's rows of a global batch. There may be none."""
+        """This rank's samples of a global batch. There may be none.
+
+        Args:
+            batch: A tensor, or a dict or tuple of them, with the samples along the first dimension.
+        """
         rows = batches.count_rows(batch)
         return batches.take_rows(
             batch, *batches.rank_share(rows, self.plan.data_parallel, self._mesh.data_rank)
@@ -163,7 +183,22 @@ class Engine(ABC):
 
     @names_keywords()
     def train_step(self, batch: Any, loss_fn: LossFunction, count: Count | None = None) -> Tensor:
-        """One update from this rank's rows. Returns the mean loss over the counted items of all ranks."""
+        """Make one update from this rank's samples, in as many micro-batches as the plan says.
+
+        Args:
+            batch: This rank's samples, from `loader` or `shard`. They are moved to the device.
+            loss_fn: `loss_fn(model, micro_batch)` returns the mean loss, or a dict with it under "loss".
+            count: `count(micro_batch)` says how many items that mean is over, such as the labelled tokens.
+                The default is the number of samples.
+
+        Returns:
+            The mean loss over the counted items of all ranks.
+
+        Example:
+            ```python
+            loss = engine.train_step(batch, loss_fn, count=lambda batch: (batch["labels"] != -100).sum())
+            ```
+        """
         if self._pending_passes:
             raise SettingsError(
                 "train_step was called between backward and its update. Use one or the other."
@@ -188,7 +223,16 @@ class Engine(ABC):
     def eval_step(
         self, batch: Any, loss_fn: LossFunction, count: Count | None = None
     ) -> tuple[dict[str, float], float]:
-        """The global mean of each number that `loss_fn` returns, and how many items the means are over."""
+        """Evaluate one batch, in evaluation mode and without gradients.
+
+        Args:
+            batch: This rank's samples.
+            loss_fn: As for `train_step`. Its dict may hold further means, such as an accuracy.
+            count: As for `train_step`.
+
+        Returns:
+            The mean over all ranks of each number that `loss_fn` returns, and how many items those are over.
+        """
         parts, total = self._split(batch, count)
         modes = [(module, module.training) for module in self.model.modules()]
         self.model.eval()
@@ -203,7 +247,19 @@ class Engine(ABC):
         return metrics.weighted_means(results), total
 
     def backward(self, loss: Tensor, count: float | None = None) -> None:
-        """Add one micro-batch's gradients. With `count`, given on all ranks, its items are its weight."""
+        """Add one micro-batch's gradients, in place of `loss.backward()`.
+
+        Args:
+            loss: The micro-batch's mean loss.
+            count: How many items that mean is over. Give it on all ranks or on none. Without it,
+                micro-batches weigh the same.
+
+        Example:
+            ```python
+            engine.backward(F.cross_entropy(model(x), y))
+            engine.step()
+            ```
+        """
         try:
             self._gradient_edits.check()
             if self._pending_passes:
@@ -247,7 +303,7 @@ class Engine(ABC):
         collate_per_rank: bool | None = None,
         **options: Any,
     ) -> Loader:
-        """This rank's rows of each global batch. Checkpoints record how far it has read.
+        """This rank's samples of each global batch. Checkpoints record how far it has read.
 
         Args:
             dataset: A `DataLoader`, whose `batch_size` is the global batch, a dataset, or a stream.
@@ -266,17 +322,30 @@ class Engine(ABC):
         return make_loader(dataset, batch, shuffle, collate_per_rank, options, context)
 
     def ema(self, decay: float = 0.999) -> MovingAverage:
-        """Start an exponential moving average of the weights, which follows each update."""
+        """Start an exponential moving average of the weights, which follows each update.
+
+        Args:
+            decay: The share of the average that each update keeps.
+        """
         self._weight_edits.carry_over()
         self._averages.append(MovingAverage(self, decay))
         return self._averages[-1]
 
     def gather(self, rows: Tensor) -> Tensor:
-        """The rows of all data-parallel ranks, in order. Their numbers may differ."""
+        """The samples of all data-parallel ranks, in order, on every rank.
+
+        Args:
+            rows: This rank's samples, such as its predictions. Their number may differ between ranks.
+        """
         return metrics.gather(rows, self._mesh.shape)
 
     def reduce(self, value: Any, how: str = "sum") -> Any:
-        """The sum, mean, max or min of a number or tensor over the data-parallel ranks."""
+        """Combine a value over the data-parallel ranks.
+
+        Args:
+            value: A number or a tensor.
+            how: "sum", "mean", "max" or "min".
+        """
         return metrics.reduce(value, how, self._mesh.shape)
 
     def state_dict(self) -> dict[str, Any]:
@@ -287,15 +356,22 @@ class Engine(ABC):
     def save(
         self, path: str | os.PathLike[str], extra: Mapping[str, Any] | None = None, frozen: bool | None = None
     ) -> None:
-        """Write a checkpoint for any engine. `extra` is JSON.
+        """Write a checkpoint that any engine, layout and backend can continue from.
 
-        `frozen` says whether to store frozen weights. By default only a peft model's base is left out.
+        Args:
+            path: The checkpoint's folder. An earlier checkpoint there is replaced.
+            extra: JSON values, which `load` returns.
+            frozen: Whether to store frozen weights. By default only a peft model's base is left out.
         """
         saving.write_checkpoint(path, {None: saving.EngineEntry(self, frozen)}, extra)
 
     @names_keywords()
     def load(self, path: str | os.PathLike[str]) -> dict[str, Any]:
-        """Continue from a checkpoint, and return its `extra`. Nothing changes if it is refused."""
+        """Continue from a checkpoint, and return its `extra`. Nothing changes if it is refused.
+
+        Args:
+            path: A folder that `save` wrote, under any engine, layout and backend.
+        """
         return saving.read_checkpoint(path, {None: saving.EngineEntry(self)})
 
     def _after_load(self) -> None:
@@ -427,7 +503,7 @@ class Engine(ABC):
     def _forward_pass(self, part: MicroBatch) -> Iterator[None]:
         training = torch.is_grad_enabled()
         label: object = None
-        if self._mesh.shape.model_parallel > 1:
+        if self._mesh.shape.is_split:
             # The ranks of a split model must draw alike for a micro-batch, however often each runs it.
             label = part.number if self.model.training else (self._evaluations, part.number)
         start = time.perf_counter()
@@ -477,8 +553,3 @@ class Engine(ABC):
         self._buffers.end_step(self.steps, report.skipped)
         if report.skipped and self.rank == 0:
             log.warning("Step %d is skipped: %s. The schedule waits.", self.steps, why_skipped)
-
-
-def holds_parts(plan: Plan) -> bool:
-    """Whether no rank has all the masters."""
-    return plan.mesh.model_parallel > 1 or uses_fsdp(plan) or bool(plan.settings.zero)

@@ -11,8 +11,10 @@ from accel.backends.base import Accelerator
 from accel.engines.optimizers.rates import steps_by_itself
 from accel.engines.optimizers.updater import Updater
 from accel.parallel.batch_norm import batch_norms
-from accel.parallel.precision import Precision, uses_fsdp
+from accel.parallel.mesh import uses_fsdp
+from accel.parallel.precision import Precision
 from accel.parallel.state import ModelState
+from accel.plan.engines import DDP, ENGINES, SINGLE
 from accel.plan.plan import Plan
 
 
@@ -43,7 +45,7 @@ def of_process(before: Process, plan: Plan, sets_tf32: bool) -> list[str]:
 def of_model(state: ModelState, plan: Plan, hw: Accelerator) -> list[str]:
     """Called while the model is as the script made it."""
     settings, model, precision = plan.settings, state.model, Precision.of(plan)
-    number_format, is_split = precision.format, plan.mesh.model_parallel > 1
+    number_format, is_split = precision.format, plan.mesh.is_split
     changes = []
     if any(tensor.device != hw.device for tensor in (*model.parameters(), *model.buffers())):
         changes.append(f"Parameters and buffers are put on the {hw.name} device.")
@@ -68,12 +70,8 @@ def of_model(state: ModelState, plan: Plan, hw: Accelerator) -> list[str]:
         changes.append("The modules of other pipeline stages are replaced by stand-ins without parameters.")
     if settings.zero == 3 and not uses_fsdp(plan):
         changes.append("Parameters are empty between passes, so a write into one, such as a clamp, is lost.")
-    if (
-        number_format == "fp16"
-        or is_split
-        or settings.engine not in ("single", "ddp")
-        or settings.delay_allreduce
-    ):
+    is_plain = ENGINES[settings.engine] in (SINGLE, DDP) and not is_split and not settings.delay_allreduce
+    if number_format == "fp16" or not is_plain:
         changes.append("Each parameter's .grad is scaled, sharded or not yet reduced, so clip with clip=.")
     autocast = "" if number_format == "fp32" else f"runs under {number_format} autocast, returns fp32, and "
     changes.append(

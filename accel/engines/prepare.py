@@ -6,18 +6,22 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
+from typing_extensions import Unpack
 
 from accel.backends import get_accelerator
 from accel.backends.base import Accelerator
 from accel.engines import changes
-from accel.engines.base import Engine, holds_parts
+from accel.engines.base import Engine
 from accel.engines.optimizers import binding, rates
 from accel.engines.torch_engine import TorchEngine
 from accel.errors import ModelError, SettingsError
 from accel.parallel import world
-from accel.parallel.precision import Precision, uses_fsdp
+from accel.parallel.mesh import holds_parts, uses_fsdp
+from accel.parallel.precision import Precision
 from accel.parallel.spec import ModelSpec
 from accel.parallel.state import Model, ModelState
+from accel.plan.engines import DEEPSPEED, ENGINES, SINGLE
+from accel.plan.keywords import PrepareSettings
 from accel.plan.plan import Choice, Plan
 from accel.plan.planner import make_plan
 from accel.plan.resolve import resolve
@@ -26,16 +30,32 @@ from accel.plan.spelling import names_keywords, plan_in_keywords
 
 
 @names_keywords()
-def prepare(model: Model, *, scheduler: Any = None, spec: ModelSpec | None = None, **settings: Any) -> Engine:
+def prepare(
+    model: Model, *, scheduler: Any = None, spec: ModelSpec | None = None, **settings: Unpack[PrepareSettings]
+) -> Engine:
     """Plan a run and put a model on this rank's device. `engine.plan` lists each choice and each change.
 
     Args:
-        model: A module, or a function that builds one.
+        model: A module, a function that builds one, or one of the builders of `accel.models`. With a
+            function or a builder, no rank of a sharded layout ever holds all the weights.
         scheduler: A learning-rate scheduler, a function that makes one from the optimizer, or a list.
             Each is saved, and stepped once for each update unless its step needs a value from the script.
-        settings: Those of `accel train`, with `_` for `-`. `optimizer` is a rule's name, a torch optimizer
-            over the model's parameters or a list of them, or a function that makes one from the parameters
-            that it is given.
+        spec: How a model of your own may be cut into stages and split. accel's own models and Transformers'
+            need none, and no model needs one for data parallelism.
+        settings: Those of `accel train`, with `_` for `-`. `optimizer` is a name such as "adamw", a torch
+            optimizer over the model's parameters or a list of them, or a function that makes one from the
+            parameters that it is given.
+
+    Raises:
+        AccelError: If the settings cannot work for this model on this hardware. The message has the fix.
+
+    Example:
+        ```python
+        optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
+        engine = accel.prepare(model, optimizer=optimizer, clip=1.0, micro_batch=4)
+        for batch in engine.loader(data_loader):
+            loss = engine.train_step(batch, lambda model, batch: model(**batch).loss)
+        ```
     """
     if settings.get("optimizer") is None and isinstance(getattr(scheduler, "optimizer", None), Optimizer):
         settings["optimizer"] = scheduler.optimizer
@@ -58,7 +78,7 @@ def prepare(model: Model, *, scheduler: Any = None, spec: ModelSpec | None = Non
 
 def _keeps_whole_weights(asked: Settings) -> bool:
     is_split = max(asked.pipeline, asked.tensor_parallel) > 1
-    return asked.engine in ("single", "ddp", "apex-ddp") and not is_split
+    return asked.engine in ENGINES and not ENGINES[asked.engine].partitions and not is_split
 
 
 def build_engine(model: Model, plan: Plan) -> Engine:
@@ -80,7 +100,7 @@ def _start(
     settings, precision, sharded = plan.settings, Precision.of(plan), holds_parts(plan)
     _check_model(state, plan, hw)
     notes = _check_optimizer(state, plan, hw, scheduler, sharded)
-    world.join(hw, even_alone=settings.engine != "single")
+    world.join(hw, even_alone=settings.engine != SINGLE.name)
     sets_tf32 = sets_tf32 and hw.capabilities.tf32
     if sets_tf32:
         hw.set_tf32(settings.tf32)
@@ -89,7 +109,7 @@ def _start(
     made = [*changes.of_process(before, plan, sets_tf32), *changes.of_model(state, plan, hw)]
     notes += changes.caveats(state, plan)
     state.copy_from_first_rank()
-    for table in changes.sparse_tables(state.model) if settings.engine != "single" else ():
+    for table in changes.sparse_tables(state.model) if settings.engine != SINGLE.name else ():
         # Few collectives take sparse gradients, and the update is dense in any case.
         table.sparse = False
     engine = _engine_class(plan)(state, plan, hw, scheduler)
@@ -99,7 +119,7 @@ def _start(
 
 
 def _engine_class(plan: Plan) -> type[Engine]:
-    if plan.settings.engine != "deepspeed":
+    if plan.settings.engine != DEEPSPEED.name:
         return TorchEngine
     from accel.engines.deepspeed.engine import DeepSpeedEngine
 
@@ -110,12 +130,12 @@ def _check_model(state: ModelState, plan: Plan, hw: Accelerator) -> None:
     settings = plan.settings
     if not state.shapes:
         raise ModelError("The model has no parameter, so there is nothing to train.")
-    if not state.trainable and settings.engine in ("deepspeed", "apex-ddp"):
+    if not state.trainable and ENGINES[settings.engine].library:
         raise ModelError(
             "The model has no parameter with requires_grad, so there is nothing to train. To shard a frozen "
             'model, such as a teacher, use engine="fsdp".'
         )
-    if state.already_partitioned and (settings.engine, settings.zero) != ("deepspeed", 3):
+    if state.already_partitioned and (settings.engine, settings.zero) != (DEEPSPEED.name, 3):
         raise ModelError("This model was partitioned by zero.Init. Pass zero=3, or pass its builder instead.")
     scalars = [name for name, shape in state.shapes.items() if not shape]
     if scalars and uses_fsdp(plan) and settings.offload != "none" and not hw.capabilities.host_memory:
@@ -130,7 +150,7 @@ def _check_optimizer(
     for one in rates.schedulers_in(scheduler):
         if not rates.is_factory(one):
             rates.check_scheduler(one, optimizers)
-            if plan.rate_was_given:
+            if plan.lr_was_given:
                 raise SettingsError(
                     f"lr would replace the rates from which the {type(one).__name__} has started. Set the "
                     "learning rate in the optimizer, and leave lr out here and in any DeepSpeed config."

@@ -15,10 +15,10 @@ from accel.engines.step import metrics
 from accel.engines.step.micro_batches import MicroBatch
 from accel.parallel import batch_norm
 from accel.parallel.data_parallel import cannot_unfreeze
+from accel.parallel.mesh import uses_fsdp
 from accel.parallel.parallelize import parallelize
 from accel.parallel.pieces import Piece
 from accel.parallel.pipeline import Passes, Pipeline
-from accel.parallel.precision import uses_fsdp
 from accel.parallel.split_checks import check_gradients_agree
 
 
@@ -33,7 +33,7 @@ class TorchEngine(Engine):
         return self._data_parallel.pieces
 
     def _make_trainable(self, names: list[str]) -> list[Piece]:
-        if self._mesh.shape.model_parallel > 1:
+        if self._mesh.shape.is_split:
             raise cannot_unfreeze(names, "a split model lays out its optimizer state once")
         self._data_parallel.make_trainable(names)
         return self._data_parallel.pieces
@@ -42,7 +42,7 @@ class TorchEngine(Engine):
         return self._data_parallel.gradient_takers()
 
     def _has_final_gradients(self, last: bool) -> bool:
-        return self._mesh.shape.model_parallel == 1 and self._data_parallel.has_final_gradients(last)
+        return not self._mesh.shape.is_split and self._data_parallel.has_final_gradients(last)
 
     def _keeps_masters_apart(self) -> bool:
         # FSDP's parameters are the masters between passes.

@@ -1,4 +1,4 @@
-"""Linear layers whose products a backend may take over."""
+"""Linear layers whose matmuls a backend may take over."""
 
 from typing import Any
 
@@ -10,14 +10,37 @@ from accel.ops.split_loss import is_distributed, replicated, split_cross_entropy
 
 
 class Linear(nn.Linear):
+    """`nn.Linear`, through the backend's kernel where it has one.
+
+    Args:
+        in_features, out_features, bias, device, dtype: As for `nn.Linear`.
+
+    Example:
+        ```python
+        layer = accel.ops.Linear(512, 2048)
+        ```
+    """
+
     def forward(self, x: Tensor) -> Tensor:
+        """`x` times the transposed weight, plus the bias."""
         return ops.linear(x, self.weight, self.bias)
 
 
 class VocabularyHead(Linear):
-    """Given targets it returns their mean loss, which needs no whole matrix of logits."""
+    """A linear layer to the vocabulary. Given targets it returns their mean loss, without whole logits.
+
+    Args:
+        in_features, out_features, bias, device, dtype: As for `nn.Linear`.
+
+    Example:
+        ```python
+        head = accel.ops.VocabularyHead(512, 32000, bias=False)
+        loss = head(hidden.flatten(0, 1), labels.flatten())
+        ```
+    """
 
     def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
+        """Logits, or the mean loss of `hidden` [N, H] over the `targets` [N] that are not `IGNORED`."""
         if is_distributed(self.weight):
             return self._split_forward(self.weight, hidden, targets)
         if targets is None:

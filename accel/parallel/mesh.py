@@ -11,10 +11,21 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from accel.parallel import world
 from accel.parallel.peers import Peers
+from accel.plan.engines import ENGINES, runs_on_fsdp
 from accel.plan.layout import MeshShape
+from accel.plan.plan import Plan
 
 # Engines of one job share a mesh, because each process group holds sockets and threads.
 _meshes: WeakKeyDictionary[Any, dict[tuple[MeshShape, str], "Mesh"]] = WeakKeyDictionary()
+
+
+def uses_fsdp(plan: Plan) -> bool:
+    return runs_on_fsdp(ENGINES[plan.settings.engine], plan.mesh.is_split)
+
+
+def holds_parts(plan: Plan) -> bool:
+    """Whether no rank has all the masters."""
+    return plan.mesh.is_split or bool(plan.settings.zero)
 
 
 def mesh_of(shape: MeshShape, device_type: str) -> "Mesh":
@@ -75,7 +86,7 @@ class Mesh:
     def _find_peers(self) -> Peers:
         if self.shape.data_parallel == 1:
             return Peers((self.rank,))
-        if self.shape.model_parallel == 1:
+        if not self.shape.is_split:
             return world.everyone()
         lists = self._peer_lists()
         device_group = _own_group(lists)

@@ -6,9 +6,10 @@ from accel.parallel.calls import compile_calls
 from accel.parallel.data_parallel import DataParallel
 from accel.parallel.lockstep import Lockstep
 from accel.parallel.masters import Masters
+from accel.parallel.mesh import uses_fsdp
 from accel.parallel.offload import offload_activations
 from accel.parallel.placement import Placement
-from accel.parallel.precision import Precision, uses_fsdp
+from accel.parallel.precision import Precision
 from accel.parallel.recompute import Recomputation, recompute_blocks
 from accel.parallel.replicate import ApexReplicas, OneCopy, Replicas
 from accel.parallel.split_checks import BlockCheck
@@ -16,6 +17,7 @@ from accel.parallel.stages import Stage
 from accel.parallel.state import ModelState
 from accel.parallel.tensor import split_layers
 from accel.parallel.tiles import tile_layers
+from accel.plan.engines import APEX_DDP, DDP
 from accel.plan.plan import Plan
 from accel.plan.settings import Settings
 
@@ -25,7 +27,7 @@ def parallelize(
 ) -> tuple[Stage | None, DataParallel]:
     """Apply the steps in order, in place. Only the last one makes the weights real, and only this rank's."""
     state, mesh, settings = placement.state, placement.mesh, plan.settings
-    if mesh.shape.model_parallel > 1 or uses_fsdp(plan):
+    if mesh.shape.is_split or uses_fsdp(plan):
         state.make_skeleton()
 
     stage = Stage(placement.stages, mesh.stage) if mesh.shape.pipeline > 1 else None
@@ -71,8 +73,8 @@ def replicate(
     placement: Placement, settings: Settings, precision: Precision, hw: Accelerator, lockstep: Lockstep
 ) -> DataParallel:
     state, masters = placement.state, Masters(placement, precision, hw.device)
-    if settings.engine == "ddp":
+    if settings.engine == DDP.name:
         return Replicas(state, masters, settings, state.may_skip_parameters(settings))
-    if settings.engine == "apex-ddp":
+    if settings.engine == APEX_DDP.name:
         return ApexReplicas(state, masters, settings)
     return OneCopy(state, masters)

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from accel.parallel import torch_internals
 from accel.parallel.calls import Call, wrap_call
+from accel.parallel.mesh import uses_fsdp
 from accel.plan.plan import Plan
 from accel.precision import compute_format, half_dtype
 
@@ -33,7 +34,8 @@ class Precision:
     def of(cls, plan: Plan) -> "Precision":
         settings = plan.settings
         half = half_dtype(settings.precision)
-        fsdp, zero = uses_fsdp(plan), settings.engine == "deepspeed" and bool(settings.zero)
+        fsdp = uses_fsdp(plan)
+        zero = bool(settings.zero) and not fsdp
         copies = half if fsdp or zero or settings.precision == "fp16-master" else None
         # ZeRO has one dtype for all weights.
         mixes_dtypes = torch_internals.FSDP_MIXES_DTYPES if fsdp else half is not None or not zero
@@ -52,12 +54,6 @@ class Precision:
     def widen(self, output: Any) -> Any:
         """A model's output for a loss that is computed outside autocast, and should not be rounded."""
         return tree_map_only(Tensor, as_fp32, output) if self.half else output
-
-
-def uses_fsdp(plan: Plan) -> bool:
-    """DistributedDataParallel takes no split model, so FSDP also keeps such a model's replicas."""
-    mesh = plan.mesh
-    return plan.settings.engine == "fsdp" or (mesh.model_parallel > 1 and mesh.data_parallel > 1)
 
 
 def as_fp32(tensor: Tensor) -> Tensor:

@@ -112,7 +112,8 @@ class Stage(nn.Module):
                     path, StandIn(block, self._note_input if path == self._own_blocks[0] else self._skip)
                 )
             try:
-                return self._run_headless(args, kwargs)
+                # Tensor ranks may still be summing it, and the copy waits for that.
+                return self._run_headless(args, kwargs).clone()
             finally:
                 for path, block in kept.items():
                     self._put(path, block)

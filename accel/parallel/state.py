@@ -135,8 +135,8 @@ class ModelState:
 
     def fingerprint(self) -> int | None:
         """A number that follows from the starting weights, and tells this model from a script's others."""
-        if self._builder is not None or self.spec.architecture:
-            return None  # accel's own models differ by their seed.
+        if self._builder is not None:
+            return None  # Its models differ by their seed.
         # Signs, because the last bits of a random weight depend on the processor.
         weights = (self[name].detach() for name in self.trainable[:8] if not self[name].is_meta)
         signs = [(weight.flatten()[:64].cpu().float() > 0).tolist() for weight in weights]

@@ -55,7 +55,9 @@ class Rates:
 
     def first(self, update: int) -> float:
         """The first group's rate in this update."""
-        return self._schedule.rate_from(float(self._optimizers[0].param_groups[0].get("lr") or 0), update)
+        return self._schedule.group_learning_rate(
+            float(self._optimizers[0].param_groups[0].get("lr") or 0), update
+        )
 
     @contextmanager
     def scheduled(self, update: int) -> Iterator[None]:
@@ -63,7 +65,7 @@ class Rates:
         peaks = [(group, group["lr"]) for group in groups if group.get("lr") is not None]
         try:
             for group, peak in peaks:
-                group["lr"] = self._schedule.rate_from(float(peak), update)
+                group["lr"] = self._schedule.group_learning_rate(float(peak), update)
             yield
         finally:
             for group, peak in peaks:

@@ -32,13 +32,28 @@ def save(path: PathLike, objects: Mapping[str, Any], extra: Mapping[str, Any] | 
         objects: By name, engines, their moving averages, and anything with `state_dict()` and
             `load_state_dict()`. An engine includes its model, optimizer, schedulers and loaders.
         extra: JSON values, which `load` returns.
+
+    Example:
+        ```python
+        accel.save("checkpoint", {"generator": generator, "critic": critic, "ema": ema}, {"epoch": 3})
+        ```
     """
     write_checkpoint(path, _entries(objects), extra)
 
 
 @names_keywords()
 def load(path: PathLike, objects: Mapping[str, Any]) -> dict[str, Any]:
-    """Restore `objects`, which may be fewer than were saved, and return `extra`. Every rank must call it."""
+    """Restore objects from a checkpoint of `save`, and return its `extra`. Every rank must call it.
+
+    Args:
+        path: The checkpoint's folder.
+        objects: By the names under which they were saved. They may be fewer than were saved.
+
+    Example:
+        ```python
+        extra = accel.load("checkpoint", {"generator": generator, "critic": critic, "ema": ema})
+        ```
+    """
     return read_checkpoint(path, _entries(objects))
 
 
