@@ -13,22 +13,21 @@ from accel.launchers.terminal import warn
 from accel.launchers.training import metrics
 from accel.launchers.training.folder import MANIFEST, RunFolder, run_of, step_of
 from accel.launchers.training.health import Health
-from accel.models.builder import ModelBuilder, builder_from_checkpoint, pretrained_builder
-from accel.models.config import ModelConfig
-from accel.models.huggingface.adapters import ADAPTER_CONFIG
+from accel.models.builder import AnyBuilder, builder_from_checkpoint, config_from_json, open_pretrained
+from accel.models.huggingface.files import ADAPTER_CONFIG
 
 
 @dataclass(frozen=True)
 class Source:
-    builder: ModelBuilder
+    builder: AnyBuilder
     # The folder that holds its tokenizer. None for a Hugging Face model, or a checkpoint away from its run.
     run: Path | None
     # What `accel train` taught it. None for a Hugging Face model.
     task: str | None = None
 
 
-def open_source(name: str, which: str | None = None) -> Source:
-    """`which` picks among a run's checkpoints: "newest", "best" or a step."""
+def open_source(name: str, which: str | None = None, model: str | None = None) -> Source:
+    """`which` picks among a run's checkpoints: "newest", "best" or a step. `model` is that of --model."""
     name = os.path.expanduser(name)
     run = RunFolder(name)
     if run.is_run():
@@ -43,7 +42,7 @@ def open_source(name: str, which: str | None = None) -> Source:
         return _source(_held(Path(name)), parent.path if parent else None)
     if os.path.isfile(Path(name, ADAPTER_CONFIG)) and not os.path.isfile(Path(name, "config.json")):
         raise SettingsError(f"{name} is a peft adapter. Give its run folder, or its `accel export --merge`.")
-    return Source(pretrained_builder(name), None)
+    return Source(open_pretrained(name, model), None)
 
 
 def _first_intact(run: RunFolder, which: str) -> Checkpoint:
@@ -97,7 +96,7 @@ def _source(checkpoint: Checkpoint, run: Path | None) -> Source:
             f"{checkpoint.path} was not written by `accel train`, so it does not say which model it holds. "
             "Load it with engine.load in the script that saved it."
         )
-    config = ModelConfig.from_json(checkpoint.extra["model"])
+    config = config_from_json(checkpoint.extra["model"])
     builder = builder_from_checkpoint(config, checkpoint)
     if (trained_on := checkpoint.extra.get("frozen")) and trained_on != builder.frozen_digest():
         raise CheckpointError(

@@ -3,36 +3,66 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
-from typing import Any
+from typing import Any, TypedDict
 
 from accel.errors import ModelError, suggest
-from accel.models.presets import PUBLISHED, Sizes, model_config, preset_name
+from accel.models.families import all_families, family_name, family_of
+from accel.models.presets import Sizes, find_preset
 
-_DECODER_TASKS = ("lm", "classify", "regress")
-# The first is the family's default.
-TASKS = {
-    "gpt2": _DECODER_TASKS,
-    "neox": _DECODER_TASKS,
-    "internlm": _DECODER_TASKS,
-    "bert": ("mlm", "pretrain", "classify", "regress", "multitask"),
-}
 MAX_LAYERS = 4096
 
 _DEFAULT_SIZES = Sizes(hidden=128, seq_len=128, layers=4, heads=4)
-_FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
-    "gpt2": {"vocab_size": 50257, "gelu": "tanh"},
-    "neox": {"vocab_size": 50304, "rotary_share": 0.25, "parallel_residual": True, "tied": False},
-    "internlm": {"vocab_size": 103168, "rotary_share": 1.0, "norm_eps": 1e-6, "tied": False},
-    "bert": {"vocab_size": 30522, "norm_eps": 1e-12},
-}
-_ALIASES = {"gpt": "gpt2", "gpt-2": "gpt2", "gpt-neox": "neox", "gpt_neox": "neox", "llama": "internlm"}
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """Make one with `make_config`, which knows each family's defaults."""
+    """Everything that defines a model of one of accel's own families. A model has it as `model.config`.
+
+    Its fields are the options of `build_model`, which fills in each family's defaults.
+
+    Args:
+        family: `gpt2`, `neox`, `internlm` or `bert`.
+        task: What its heads predict, such as `lm`, `mlm` or `classify`.
+        vocab_size: The number of tokens.
+        layers: The number of blocks.
+        hidden: The model's width.
+        heads: The number of attention heads.
+        kv_heads: The number of key and value heads, which is smaller for grouped queries.
+        mlp: The width inside each MLP.
+        seq_len: The length of a training row.
+        max_positions: The length of the longest input. A pretrained model's may exceed `seq_len`.
+        dropout: The dropout probability.
+        attention_dropout: That of the attention weights. None means the same as `dropout`.
+        embedding_dropout: That of the embedding, likewise.
+        classifier_dropout: That before BERT's classifier, likewise.
+        norm_eps: What the norms add to the variance.
+        gelu: The approximation of GELU: `none` or `tanh`.
+        attention_bias: Whether attention's linear layers have biases.
+        parallel_residual: Whether attention and the MLP both read the block's input, as in GPT-NeoX.
+        rotary_share: The share of each head that rotary positions turn. With 0, positions are learned.
+        rotary_base: The base of the rotary frequencies.
+        token_types: The number of BERT's token types.
+        tied: Whether the vocabulary head shares the embedding's matrix.
+        labels: The classes' names, in the order of their logits.
+        pad_id: The padding token.
+        bos_id: The token that begins a text.
+        eos_id: The token that ends a text.
+        soft_prompt: The number of trainable prompt vectors. The other weights are then frozen.
+        soft_prompt_ids: Tokens whose embeddings start the soft prompt, repeated to fill it.
+        origins: The checkpoints, or Hugging Face folders or names, that the first weights came from. The
+            checkpoint of a soft prompt or of LoRA finds its frozen weights again by these.
+        seed: The seed of the weights that no origin has.
+        lora: The rank of the low-rank adapters, or 0 for none. The other weights are then frozen.
+        lora_alpha: The adapters' product is scaled by `lora_alpha / lora`.
+
+    Example:
+        ```python
+        config = accel.models.build_model("neox", layers=2).config
+        print(config.hidden, config.rotary_share)
+        ```
+    """
 
     family: str
     task: str
@@ -42,18 +72,15 @@ class ModelConfig:
     heads: int
     kv_heads: int
     mlp: int
-    # The length of a training row, and the longest input. They differ for a pretrained model.
     seq_len: int
     max_positions: int
 
     dropout: float = 0.0
-    # None means the same as `dropout`.
     attention_dropout: float | None = None
     embedding_dropout: float | None = None
     classifier_dropout: float | None = None
 
     norm_eps: float = 1e-5
-    # The approximation: "none" or "tanh".
     gelu: str = "none"
     attention_bias: bool = True
     parallel_residual: bool = False
@@ -62,50 +89,47 @@ class ModelConfig:
     token_types: int = 2
     tied: bool = True
 
-    # The classes' names, in the order of their logits.
     labels: tuple[str, ...] = ()
     pad_id: int | None = None
     bos_id: int | None = None
     eos_id: int | None = None
 
     soft_prompt: int = 0
-    # Tokens whose embeddings start the prompt, repeated to fill it.
     soft_prompt_ids: tuple[int, ...] = ()
 
-    # Where first weights come from: the first origin that has them (a checkpoint folder, or a Hugging Face
-    # folder or name), else the seed. A soft prompt's checkpoint finds its frozen weights again by these.
     origins: tuple[str, ...] = ()
     seed: int | None = None
 
-    # The rank of the low-rank adapters, whose product is scaled by lora_alpha / lora. 0 for none.
     lora: int = 0
     lora_alpha: float = 0.0
 
     def __post_init__(self) -> None:
         self._check_values()
-        if self.task not in TASKS[family_name(self.family)]:
-            others = [family for family, tasks in TASKS.items() if self.task in tasks]
+        family = family_of(self.family)
+        if self.task not in family.tasks:
+            others = [name for name, other in all_families().items() if self.task in other.tasks]
             raise ModelError(
-                f"{self.family} has no task {self.task!r}. Use one of {', '.join(TASKS[self.family])}"
+                f"{self.family} has no task {self.task!r}. Use one of {', '.join(family.tasks)}"
                 + (f", or --model {others[0]}." if others else ".")
             )
         if self.hidden % self.heads:
             raise ModelError(
                 f"{self.heads} heads do not divide a width of {self.hidden}. "
-                f"Use --hidden {_round_up(self.hidden, self.heads)}, or another --heads."
+                f"Use --hidden {round_up(self.hidden, self.heads)}, or another --heads."
             )
-        if self.kv_heads != self.heads and self.family != "internlm":
+        if self.kv_heads != self.heads and not family.grouped_queries:
+            other = next(name for name, other in all_families().items() if other.grouped_queries)
             raise ModelError(
-                f"{self.family} has no grouped queries. Drop --kv-heads, or use --model internlm."
+                f"{self.family} has no grouped queries. Drop --kv-heads, or use --model {other}."
             )
         if self.heads % self.kv_heads:
             raise ModelError(f"--kv-heads {self.kv_heads} does not divide {self.heads} heads. Use a divisor.")
-        # An odd count takes one more feature, as it does in Transformers.
-        if self.rotary_share and not 0 < _round_up(self.rotary_size, 2) <= self.head_size:
+        # Features turn in pairs, so an odd number of them is rounded up, as it is in Transformers.
+        if self.rotary_share and not 0 < round_up(self.rotary_size, 2) <= self.head_size:
             raise ModelError(
                 f"Rotary positions turn pairs of features, and {self.rotary_share:g} of a head of "
                 f"{self.head_size} is {self.rotary_size}. "
-                f"Use --hidden {_round_up(self.hidden, 8 * self.heads)}, or fewer --heads."
+                f"Use --hidden {round_up(self.hidden, 8 * self.heads)}, or fewer --heads."
             )
         if self.seq_len > self.max_positions:
             raise ModelError(
@@ -159,6 +183,11 @@ class ModelConfig:
             raise ModelError(f"gelu names the approximation, 'none' or 'tanh', not {self.gelu!r}.")
 
     @property
+    def sizes(self) -> dict[str, int | None]:
+        """Those that have flags of their own."""
+        return {"layers": self.layers, "hidden": self.hidden, "heads": self.heads, "kv_heads": self.kv_heads}
+
+    @property
     def head_size(self) -> int:
         return self.hidden // self.heads
 
@@ -189,7 +218,7 @@ class ModelConfig:
         return self.eos_id if self.pad_id is None else self.pad_id
 
     def dropout_of(self, place: str) -> float:
-        """The rate in "attention", "embedding" or "classifier"."""
+        """The dropout probability in "attention", "embedding" or "classifier"."""
         rate = getattr(self, f"{place}_dropout")
         return self.dropout if rate is None else rate
 
@@ -221,28 +250,58 @@ class ModelConfig:
         )
 
 
-def family_name(name: str) -> str:
-    spelt = str(name).strip().lower()
-    family = _ALIASES.get(spelt, spelt)
-    if family not in TASKS:
-        raise ModelError(f"Unknown model {name!r}.{suggest(spelt, TASKS)} Use one of {', '.join(TASKS)}.")
-    return family
+class ModelOptions(TypedDict, total=False):
+    """The fields of `ModelConfig` as keywords. None leaves one at its default."""
+
+    task: str | None
+    vocab_size: int | None
+    layers: int | None
+    hidden: int | None
+    heads: int | None
+    kv_heads: int | None
+    mlp: int | None
+    seq_len: int | None
+    max_positions: int | None
+    dropout: float | None
+    attention_dropout: float | None
+    embedding_dropout: float | None
+    classifier_dropout: float | None
+    norm_eps: float | None
+    gelu: str | None
+    attention_bias: bool | None
+    parallel_residual: bool | None
+    rotary_share: float | None
+    rotary_base: float | None
+    token_types: int | None
+    tied: bool | None
+    labels: int | Sequence[str] | None
+    pad_id: int | None
+    bos_id: int | None
+    eos_id: int | None
+    soft_prompt: int | None
+    soft_prompt_ids: Sequence[int] | None
+    origins: tuple[str, ...] | None
+    seed: int | None
+    lora: int | None
+    lora_alpha: float | None
 
 
-def make_config(family: str, preset: str | None = None, **options: Any) -> ModelConfig:
-    """`options` (`ModelConfig`'s fields; None is unset) win over the preset, and it over the defaults."""
+def make_config(family: str, preset: str | None = None, **options: object) -> ModelConfig:
+    """The `ModelOptions` win over the preset, and the preset over the family's defaults."""
     family = family_name(family)
     known = [field.name for field in fields(ModelConfig)]
     for name in options:
         if name not in known:
             raise ModelError(f"A model has no option {name!r}.{suggest(name, known)}")
     given = {name: value for name, value in options.items() if value is not None}
-    values: dict[str, Any] = {"family": family, "task": TASKS[family][0], **_FAMILY_DEFAULTS[family]}
-    values |= (_DEFAULT_SIZES if preset is None else model_config(preset))._asdict()
+    described = family_of(family)
+    values: dict[str, Any] = {"family": family, "task": described.tasks[0], **_DEFAULT_SIZES._asdict()}
+    values |= described.defaults
     if preset is not None:
-        values |= PUBLISHED.get(preset_name(preset), {})
-        if values["family"] != family:
-            raise ModelError(f"{preset} is a size of {values['family']}. Use --model {values['family']}.")
+        sizes, owner = find_preset(preset)
+        if owner not in (None, family):
+            raise ModelError(f"{preset} is a size of {owner}. Use --model {owner}.")
+        values |= sizes
         if "hidden" in given:
             values.pop("mlp", None)
     values |= given
@@ -252,21 +311,14 @@ def make_config(family: str, preset: str | None = None, **options: Any) -> Model
         values["lora_alpha"] = values.get("lora_alpha") or 2 * values["lora"]
     values.setdefault("kv_heads", values["heads"])
     values.setdefault("max_positions", values["seq_len"])
-    values.setdefault("mlp", _mlp_size(family, values["hidden"], values["heads"]))
+    values.setdefault("mlp", described.mlp_size(values["hidden"], values["heads"]))
     labels = values.get("labels", 2) if values["task"] in ("classify", "multitask") else ()
     values["labels"] = tuple(map(str, range(labels) if isinstance(labels, int) else labels))
     values["soft_prompt_ids"] = tuple(map(int, values.get("soft_prompt_ids", ())))
     return ModelConfig(**values)
 
 
-def _mlp_size(family: str, hidden: int, heads: int) -> int:
-    if family != "internlm":
-        return 4 * hidden
-    # Three matrices at two thirds of the width cost what two do. Whatever divides the heads divides this.
-    return _round_up(8 * hidden // 3, math.lcm(256 if hidden >= 1024 else 8, heads))
-
-
-def _round_up(value: int, multiple: int) -> int:
+def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 

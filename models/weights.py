@@ -1,41 +1,77 @@
-"""Where a model's first weights come from: a checkpoint, a Hugging Face model, or the seed."""
+"""Where a model's first weights come from: a checkpoint, a Hugging Face folder, or the seed."""
 
 import hashlib
-import math
-from pathlib import Path
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from accel.checkpoint import Checkpoint
+from accel.checkpoint.region import Region
 from accel.errors import ModelError
-from accel.models.config import ModelConfig
-from accel.models.huggingface.reading import Pretrained
-from accel.models.lora import DOWN, UP
-
-PROMPT = "embedding.prompt.vectors"
-_DEVIATION = 0.02
+from accel.models.huggingface.files import CONFIG, Files
+from accel.models.huggingface.tensors import LazyTensor
 
 
 class Weights(Protocol):
-    """Stored weights, under our parameter names."""
+    """Stored tensors, under the names that the model has for them."""
 
     def provides(self, name: str) -> bool: ...
 
-    def weight(self, name: str) -> Tensor: ...
+    def shape(self, name: str) -> Sequence[int]: ...
+
+    def part(self, name: str, region: Region, dtype: torch.dtype) -> Tensor: ...
 
 
-class Saved:
+class CheckpointWeights:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._names = set(checkpoint.names)
+        self._keys: Mapping[str, str] = checkpoint.contents["weights"]
 
     def provides(self, name: str) -> bool:
-        return name in self._names
+        return name in self._keys
 
-    def weight(self, name: str) -> Tensor:
-        return self._checkpoint.weight(name)
+    def shape(self, name: str) -> Sequence[int]:
+        return self._checkpoint.shape(name)
+
+    def part(self, name: str, region: Region, dtype: torch.dtype) -> Tensor:
+        return self._checkpoint.read(self._keys[name], region).to(dtype)
+
+
+class FolderWeights(ABC):
+    """The weights of a Hugging Face model. They are fetched at the first question about any of them."""
+
+    def __init__(self, files: Files) -> None:
+        self.files = files
+
+    @abstractmethod
+    def _match(self) -> Mapping[str, Sequence[LazyTensor]]:
+        """Each of the model's names to its stored tensor, or to all the stored copies of a tied weight."""
+
+    @cached_property
+    def _copies(self) -> Mapping[str, Sequence[LazyTensor]]:
+        return self._match()
+
+    def provides(self, name: str) -> bool:
+        return name in self._copies
+
+    def shape(self, name: str) -> Sequence[int]:
+        return self._copies[name][0].shape
+
+    def part(self, name: str, region: Region, dtype: torch.dtype) -> Tensor:
+        first, *others = self._copies[name]
+        values = first.part(region, dtype)
+        if not all(
+            one.shape == first.shape and torch.equal(one.part(region, dtype), values) for one in others
+        ):
+            raise ModelError(
+                f"{self.files.name} says tie_word_embeddings, and stores a head that differs from the "
+                f"embedding. Set tie_word_embeddings to false in its {CONFIG}."
+            )
+        return values
 
 
 class Without:
@@ -47,36 +83,13 @@ class Without:
     def provides(self, name: str) -> bool:
         return not name.startswith(self._prefixes) and self._source.provides(name)
 
-    def weight(self, name: str) -> Tensor:
-        return self._source.weight(name)
+    def shape(self, name: str) -> Sequence[int]:
+        return self._source.shape(name)
+
+    def part(self, name: str, region: Region, dtype: torch.dtype) -> Tensor:
+        return self._source.part(name, region, dtype)
 
 
-def reopen(origin: str) -> Weights:
-    """One of `ModelConfig.origins`."""
-    if Path(origin).is_absolute() and not Path(origin).is_dir():
-        raise ModelError(
-            f"This soft prompt or adapter was trained on the model in {origin}, which is gone. Put it back."
-        )
-    if Path(origin, "manifest.json").is_file():
-        return Saved(Checkpoint(origin))
-    return Pretrained(origin)
-
-
-def initial_weight(config: ModelConfig, name: str, shape: torch.Size) -> Tensor:
-    """A function of the seed and the name, so that a rank can make its own part alone."""
-    # Not torch.empty or torch.randn, whose results DeepSpeed's zero.Init casts to half precision.
-    options: dict[str, Any] = {"dtype": torch.float32, "device": "cpu"}
-    if UP in name:
-        return torch.zeros(shape, **options)
-    if len(shape) == 1:
-        return torch.full(shape, 0 if name.endswith("bias") else 1, **options)
-    digest = hashlib.sha256(f"{config.seed or 0} {name}".encode()).digest()
-    generator = torch.Generator("cpu").manual_seed(int.from_bytes(digest[:8], "little"))
-    if name == PROMPT:
-        return torch.rand(shape, generator=generator, **options) - 0.5
-    if DOWN in name:  # As peft draws it.
-        return (2 * torch.rand(shape, generator=generator, **options) - 1) / math.sqrt(shape[1])
-    # With no norm after the sum, the residual stream would grow with each layer that adds to it.
-    accumulates = config.family != "bert" and name.endswith(("attention.out.weight", "mlp.down.weight"))
-    deviation = _DEVIATION / math.sqrt(2 * config.layers) if accumulates else _DEVIATION
-    return torch.normal(0, deviation, shape, generator=generator, **options)
+def seed_for(seed: int | None, name: str) -> int:
+    """Each parameter has its own random stream, so that a rank can make its weights without the others."""
+    return int.from_bytes(hashlib.sha256(f"{seed or 0} {name}".encode()).digest()[:8], "little")

@@ -6,8 +6,7 @@ from dataclasses import replace
 
 from accel.launchers.sources import open_source
 from accel.launchers.terminal import say
-from accel.models import export
-from accel.models.huggingface.adapters import export_adapter
+from accel.models.exporting import export, export_adapter
 
 
 def run(args: argparse.Namespace) -> int:

@@ -35,7 +35,7 @@ def all_files(files: Files) -> list[Path]:
 
 
 def select_files(settings: Settings) -> Selection:
-    task = settings.task or ("mlm" if settings.model == "bert" else "lm")
+    task = settings.task or _default_task(settings)
     files, notes = find_parts(settings)
 
     def holds_rows(path: Path) -> bool:
@@ -61,6 +61,12 @@ def select_files(settings: Settings) -> Selection:
     return Selection(task, corpus, tables, notes)
 
 
+def _default_task(settings: Settings) -> str:
+    from accel.models.families import tasks_of  # It loads torch, which the tokenising processes never need.
+
+    return tasks_of(settings.model)[0]
+
+
 def _unlabelled(path: Path, settings: Settings) -> bool:
     columns = [settings.text_column, settings.label_column]
     with suppress(NoColumnError):
@@ -82,7 +88,8 @@ def choose_tokenizer(settings: Settings, selection: Selection) -> tuple[Tokenize
     if inherited and settings.tokenizer in (None, inherited.name):
         tokenizer = inherited
     else:
-        tokenizer = _new(settings, task in _MASKED_TASKS or settings.model == "bert", corpus, tables)
+        marked = task in _MASKED_TASKS or _default_task(settings) in _MASKED_TASKS
+        tokenizer = _new(settings, marked, corpus, tables)
         if inherited and not _same_ids(inherited, tokenizer):
             notes.append(
                 f"{settings.from_} was trained with the tokenizer {inherited.name}, and {tokenizer.name} "

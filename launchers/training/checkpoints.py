@@ -18,7 +18,6 @@ from accel.engines.base import Engine
 from accel.engines.saving.background import BackgroundSaver
 from accel.errors import CheckpointError, DamagedCheckpointError
 from accel.launchers.data.dataset import differences
-from accel.launchers.flags import flag_of
 from accel.launchers.processes.rank import ATTEMPT_VARIABLE
 from accel.launchers.terminal import say, warn
 from accel.launchers.training.folder import RunFolder, step_of, write_whole
@@ -26,6 +25,7 @@ from accel.launchers.training.health import Health
 from accel.launchers.training.metrics import valid_json
 from accel.launchers.training.together import on_first_rank
 from accel.plan.settings import Settings
+from accel.plan.values import flag
 
 # Once training has begun, these no longer define the weights.
 _FREE_TO_CHANGE = (
@@ -103,7 +103,7 @@ class Checkpoints:
             say(f"Resumed from step {engine.steps} ({path}).")
             for name, now in self._identity["settings"].items():
                 if (before := saved["settings"].get(name, now)) != now:
-                    warn(f"{flag_of(name)} was {before} and is now {now}, so the curve changes from here.")
+                    warn(f"{flag(name)} was {before} and is now {now}, so the curve changes from here.")
             return Progress(saved["position"], saved["metrics"])
         if self._found:
             raise CheckpointError(
@@ -187,9 +187,17 @@ class Checkpoints:
 
 def _model_differences(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     # A soft prompt or LoRA saves no frozen weights, and the seed makes any that are not stored.
-    free = {*_FREE_TO_CHANGE} - ({"seed"} if now["soft_prompt"] or now["lora"] else set())
+    free = {*_FREE_TO_CHANGE} - ({"seed"} if now.get("soft_prompt") or now["lora"] else set())
+    saved, now = _flattened(saved), _flattened(now)
     return [
         f"the model's {name} was {saved[name]} and is now {value}"
         for name, value in now.items()
         if name not in free and saved.get(name, value) != value
     ]
+
+
+def _flattened(model: Mapping[str, Any]) -> dict[str, Any]:
+    """One of Transformers' classes keeps its config.json under "saved". Each key of that is compared."""
+    theirs = {f"{key} in config.json": value for key, value in model.get("saved", {}).items()}
+    theirs.pop("transformers_version in config.json", None)
+    return {name: value for name, value in model.items() if name != "saved"} | theirs

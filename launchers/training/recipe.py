@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,9 +12,10 @@ from accel.launchers.data.tokenizer_files import load_chat_template, load_tokeni
 from accel.launchers.sources import open_source
 from accel.launchers.terminal import warn
 from accel.launchers.training.folder import RunFolder
-from accel.models.builder import ModelBuilder, model_builder
+from accel.models.builder import AnyBuilder, model_builder
+from accel.models.families import TRANSFORMERS, family_name
 from accel.models.huggingface.files import GENERATION, Files
-from accel.models.presets import PUBLISHED, preset_name
+from accel.models.presets import find_preset
 from accel.parallel.state import shape_of
 from accel.plan.machine import Machine
 from accel.plan.plan import Plan
@@ -27,19 +29,21 @@ Opened = TypeVar("Opened")
 class Recipe:
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.settings = settings = request.settings
-        self._start: ModelBuilder | None = None
+        settings = request.settings
+        if settings.from_ is None or settings.model != TRANSFORMERS:
+            settings = replace(settings, model=family_name(settings.model))
+        self.settings = settings
+        self._start: AnyBuilder | None = None
         self._home: Path | str | None = None
         if settings.from_ is not None:
-            source = self._open("from_", open_source)
+            source = self._open("from_", partial(open_source, model=settings.model))
             self._start, self._home = source.builder, source.run or self.settings.from_
             config = self._start.config
             if request.asked("model") and settings.model != config.family:
                 raise SettingsError(f"{settings.from_} is {config}, not {settings.model}. Drop --model.")
             self.settings = replace(self.settings, model=config.family)
         elif settings.preset and not request.asked("model"):
-            family = PUBLISHED.get(preset_name(settings.preset), {}).get("family", settings.model)
-            self.settings = replace(settings, model=str(family))
+            self.settings = replace(settings, model=find_preset(settings.preset).family or settings.model)
         if settings.resume and settings.tokenizer not in (None, "bytes", "chars"):
             self._open("tokenizer", load_tokenizer)
         if settings.resume and settings.chat_template:
@@ -59,7 +63,7 @@ class Recipe:
         self.settings = replace(settings, **{name: settings.out})  # type: ignore[arg-type]
         return opened
 
-    def outline(self) -> ModelBuilder:
+    def outline(self) -> AnyBuilder:
         """The model as far as it is known without reading the data, which can take minutes."""
         settings, name = self.settings, self.settings.tokenizer
         if self._start is not None or (name is None and not settings.data):
@@ -72,7 +76,7 @@ class Recipe:
             replace(settings, soft_prompt_init=None), vocab_size=vocab_size, start=self._start
         )
 
-    def read_data(self) -> tuple[Dataset, ModelBuilder]:
+    def read_data(self) -> tuple[Dataset, AnyBuilder]:
         """The data, and the model for its vocabulary and labels."""
         data = load_data(self.settings, self.request.asked("split"))
         tokenizer = data.tokenizer
@@ -87,8 +91,8 @@ class Recipe:
         )
         return data, builder
 
-    def plan(self, builder: ModelBuilder, machine: Machine) -> Plan:
-        plan = make_plan(self.request, machine, shape_of(builder))
+    def plan(self, builder: AnyBuilder, machine: Machine) -> Plan:
+        plan = make_plan(self.request, machine, shape_of(builder.without_weights()))
         if builder.config.lora and plan.settings.tensor_parallel > 1:
             raise SettingsError(
                 "LoRA's layers cannot be split by tensor parallelism. Use --tensor-parallel 1, with "

@@ -35,6 +35,8 @@ from accel.launchers.training.recipe import Recipe
 from accel.launchers.training.stopping import StopRequest
 from accel.launchers.training.stored import curve_settings, settings_to_store
 from accel.launchers.training.together import on_first_rank
+from accel.models.auto.calling import NextTokenLoss
+from accel.models.auto.config import TransformersConfig
 from accel.models.config import ModelConfig
 from accel.models.huggingface.files import GENERATION
 from accel.parallel import world
@@ -65,7 +67,10 @@ def run_training(request: Request, new_folder: str, back_to: int | None, heart: 
         data, builder = recipe.read_data()
         plan = recipe.plan(builder, machine)
         check_fits(plan)
+        assert builder.config.seq_len
         task = build_task(data, builder.config.seq_len, settings.seed)
+        if isinstance(builder.config, TransformersConfig):
+            task.loss_fn = NextTokenLoss(builder.config)  # type: ignore[assignment]
         identity = {
             "model": builder.config.to_json(),
             "frozen": on_first_rank(builder.frozen_digest),
@@ -146,7 +151,7 @@ def _open_folder(
     engine: Engine,
     data: Dataset,
     checkpoints: Checkpoints,
-    model: ModelConfig,
+    model: ModelConfig | TransformersConfig,
 ) -> bool:
     """Describe the run, and go back to the engine's step. Return whether that has its line of metrics."""
     folder.remove_leftovers()  # First, since they may be what fills the disk.

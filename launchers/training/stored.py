@@ -23,7 +23,7 @@ _FORGOTTEN = {
     *(name for name, field in FIELDS.items() if field.metadata["group"] == "parallel"),
     *("backend", "tf32", "compile", "checkpoint_activations", "offload_activations", "tile_linear"),
     *("micro_batch", "accumulation", "optimizer_kernel", "out", "resume", "stop_at", "max_restarts", *_FILES),
-    "hang_timeout",
+    *("hang_timeout", "fuse", "kernels"),
 }
 _FORGOTTEN_DEEPSPEED_KEYS = {
     *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),

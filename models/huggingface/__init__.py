@@ -1,1 +1,1 @@
-"""Reading and writing Hugging Face folders, without importing Transformers."""
+"""Reading and writing Hugging Face folders. accel's own families do that without Transformers."""

@@ -10,6 +10,7 @@ from accel.errors import ModelError
 from accel.textfiles import read_text
 
 CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 GENERATION = "generation_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -70,6 +71,15 @@ class Files:
         if not isinstance(value, dict):
             raise ModelError(f"{path} must hold a JSON object. Download or save the model again.")
         return value
+
+    def config(self) -> dict[str, Any]:
+        found = self.read_json(CONFIG)
+        if found is None:
+            raise ModelError(
+                f"{self.name} has no {CONFIG}, so it is not a Hugging Face model. "
+                "Give a folder written by save_pretrained or `accel export`."
+            )
+        return found
 
     def weight_files(self) -> list[Path]:
         if whole := self.find(WEIGHTS):

@@ -1,93 +1,19 @@
-"""Between the tensors of a Transformers checkpoint and our parameters."""
+"""Between the tensors of a Transformers checkpoint and the parameters of accel's own families."""
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from accel.models.config import ModelConfig
+from accel.models.families import family_of
+from accel.models.family import Format
+from accel.models.huggingface.tensors import LazyTensor, cat
 
-# Our module to theirs. Several of theirs make one fused projection.
-_LLAMA = {
-    "embedding.tokens": "model.embed_tokens",
-    "blocks.{}.attention_norm": "model.layers.{}.input_layernorm",
-    "blocks.{}.attention.qkv": " ".join(f"model.layers.{{}}.self_attn.{part}_proj" for part in "qkv"),
-    "blocks.{}.attention.out": "model.layers.{}.self_attn.o_proj",
-    "blocks.{}.mlp_norm": "model.layers.{}.post_attention_layernorm",
-    "blocks.{}.mlp.gate": "model.layers.{}.mlp.gate_proj",
-    "blocks.{}.mlp.up": "model.layers.{}.mlp.up_proj",
-    "blocks.{}.mlp.down": "model.layers.{}.mlp.down_proj",
-    "norm": "model.norm",
-    "head": "lm_head",
-    "classifier": "score",
-}
-_MODULES = {
-    "gpt2": {
-        "embedding.tokens": "transformer.wte",
-        "embedding.positions": "transformer.wpe",
-        "blocks.{}.attention_norm": "transformer.h.{}.ln_1",
-        "blocks.{}.attention.qkv": "transformer.h.{}.attn.c_attn",
-        "blocks.{}.attention.out": "transformer.h.{}.attn.c_proj",
-        "blocks.{}.mlp_norm": "transformer.h.{}.ln_2",
-        "blocks.{}.mlp.up": "transformer.h.{}.mlp.c_fc",
-        "blocks.{}.mlp.down": "transformer.h.{}.mlp.c_proj",
-        "norm": "transformer.ln_f",
-        "head": "lm_head",
-        "classifier": "score",
-    },
-    "gpt_neox": {
-        "embedding.tokens": "gpt_neox.embed_in",
-        "blocks.{}.attention_norm": "gpt_neox.layers.{}.input_layernorm",
-        "blocks.{}.attention.qkv": "gpt_neox.layers.{}.attention.query_key_value",
-        "blocks.{}.attention.out": "gpt_neox.layers.{}.attention.dense",
-        "blocks.{}.mlp_norm": "gpt_neox.layers.{}.post_attention_layernorm",
-        "blocks.{}.mlp.up": "gpt_neox.layers.{}.mlp.dense_h_to_4h",
-        "blocks.{}.mlp.down": "gpt_neox.layers.{}.mlp.dense_4h_to_h",
-        "norm": "gpt_neox.final_layer_norm",
-        "head": "embed_out",
-        "classifier": "score",
-    },
-    "llama": _LLAMA,
-    "internlm": _LLAMA,
-    "internlm2": {
-        "embedding.tokens": "model.tok_embeddings",
-        "blocks.{}.attention_norm": "model.layers.{}.attention_norm",
-        "blocks.{}.attention.qkv": "model.layers.{}.attention.wqkv",
-        "blocks.{}.attention.out": "model.layers.{}.attention.wo",
-        "blocks.{}.mlp_norm": "model.layers.{}.ffn_norm",
-        "blocks.{}.mlp.gate": "model.layers.{}.feed_forward.w1",
-        "blocks.{}.mlp.up": "model.layers.{}.feed_forward.w3",
-        "blocks.{}.mlp.down": "model.layers.{}.feed_forward.w2",
-        "norm": "model.norm",
-        "head": "output",
-        "classifier": "score",
-    },
-    "bert": {
-        "embedding.tokens": "bert.embeddings.word_embeddings",
-        "embedding.positions": "bert.embeddings.position_embeddings",
-        "embedding.types": "bert.embeddings.token_type_embeddings",
-        "embedding.norm": "bert.embeddings.LayerNorm",
-        "blocks.{}.attention.qkv": " ".join(
-            f"bert.encoder.layer.{{}}.attention.self.{part}" for part in ("query", "key", "value")
-        ),
-        "blocks.{}.attention.out": "bert.encoder.layer.{}.attention.output.dense",
-        "blocks.{}.attention_norm": "bert.encoder.layer.{}.attention.output.LayerNorm",
-        "blocks.{}.mlp.up": "bert.encoder.layer.{}.intermediate.dense",
-        "blocks.{}.mlp.down": "bert.encoder.layer.{}.output.dense",
-        "blocks.{}.mlp_norm": "bert.encoder.layer.{}.output.LayerNorm",
-        "transform.dense": "cls.predictions.transform.dense",
-        "transform.norm": "cls.predictions.transform.LayerNorm",
-        "head": "cls.predictions.decoder",
-        "pooler": "bert.pooler.dense",
-        "next_sentence": "cls.seq_relationship",
-        "classifier": "classifier",
-    },
-}
-BERT_HEAD_BIAS = "cls.predictions.bias"
 # Buffers that older versions of Transformers saved, all of which follow from the config.
 _DERIVED = re.compile(r".*\.((attn|attention)\.(masked_)?bias|inv_freq|position_ids|token_type_ids)")
-_BASE_MODEL = re.compile(r"^(transformer|gpt_neox|model|bert)\.")
 
 
 def is_body(name: str) -> bool:
@@ -99,68 +25,70 @@ def is_derived(their_name: str) -> bool:
     return _DERIVED.fullmatch(their_name) is not None
 
 
-def canonical(their_name: str) -> str:
+def canonical(their_name: str, form: Format) -> str:
     """One spelling for a tensor that was saved with or without its head, by old or new versions."""
-    name = _BASE_MODEL.sub("", their_name).replace("embed_out.", "lm_head.")
-    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+    name = their_name.removeprefix(f"{form.base}.")
+    for other, usual in form.respellings.items():
+        name = name.replace(other, usual)
+    return name
 
 
-def tensor_names(model_type: str, config: ModelConfig) -> dict[str, list[str]]:
-    """Each parameter that a model of this config may have, to the names of its tensors in their files."""
-    modules = dict(_MODULES[model_type])
+def tensor_names(form: Format, config: ModelConfig) -> dict[str, list[str]]:
+    """Each parameter that a model of this config may have under any task, to its names in their files."""
+    modules = dict(form.modules)
     if config.task == "regress":
         modules["regressor"] = modules.pop("classifier")
     elif config.task == "multitask":
         modules["regressor"] = "regressor"
     names = {}
-    for ours, theirs in modules.items():
-        for layer in range(config.layers if "{}" in ours else 1):
-            for kind in ("weight", "bias") if _has_bias(ours, config) else ("weight",):
-                names[f"{ours.format(layer)}.{kind}"] = [
-                    f"{part.format(layer)}.{kind}" for part in theirs.split()
-                ]
+    for name in _parameters_of_one_block(config):
+        ours, _, kind = name.replace("blocks.0.", "blocks.{}.").rpartition(".")
+        theirs = modules.get(ours, ())
+        for layer in range(config.layers if "{}" in ours else 1) if theirs else ():
+            parts = [theirs] if isinstance(theirs, str) else theirs
+            names[f"{ours.format(layer)}.{kind}"] = [f"{part.format(layer)}.{kind}" for part in parts]
     return names
 
 
-def _has_bias(module: str, config: ModelConfig) -> bool:
-    if ".attention." in module:
-        return config.attention_bias
-    if module.startswith("embedding.") and module != "embedding.norm":
-        return False
-    return config.family == "bert" or (config.family != "internlm" and is_body(f"{module}."))
+def _parameters_of_one_block(config: ModelConfig) -> list[str]:
+    """Of a model with one block and the heads of all its family's tasks."""
+    family = family_of(config.family)
+    small = replace(config, layers=1, lora=0, soft_prompt=0, soft_prompt_ids=(), labels=("0", "1"))
+    with torch.device("meta"):
+        models = [family.build(replace(small, task=task)) for task in family.tasks]
+    return list({name: 0 for model in models for name, _ in model.named_parameters(remove_duplicate=False)})
 
 
-def join(name: str, tensors: Sequence[Tensor], config: ModelConfig) -> Tensor:
-    """Our parameter `name`, from their tensors. Their NeoX and InternLM2 already group qkv as we do."""
-    if _is_conv1d(name, config):
-        tensors = [tensors[0].t()]
-    if config.family == "gpt2" and ".qkv." in name:
-        tensors = tensors[0].chunk(3)
-    if len(tensors) == 1:
+def join(name: str, tensors: Sequence[LazyTensor], form: Format, config: ModelConfig) -> LazyTensor:
+    """Our parameter `name`, from their tensors. Raises ValueError where their shapes do not fit together."""
+    if _is_transposed(name, form) and tensors[0].ndim == 2:
+        tensors = [tensors[0].transpose(0, 1)]
+    if len(tensors) == 1 and not (form.stacked_qkv and ".qkv." in name):
         return tensors[0]
-    groups = [part.unflatten(0, (config.kv_heads, -1, config.head_size)) for part in tensors]
-    return torch.cat(groups, dim=1).flatten(0, 2)
+    sizes = [heads * config.head_size for heads in (config.heads, config.kv_heads, config.kv_heads)]
+    if [tensor.shape[:1] for tensor in tensors] not in ([(sum(sizes),)], [(size,) for size in sizes]):
+        raise ValueError(f"queries, keys and values have {sizes} rows")
+    if len(tensors) == 1:
+        tensors = [tensors[0].narrow(0, sum(sizes[:index]), size) for index, size in enumerate(sizes)]
+    groups = zip(*(tensor.chunk(config.kv_heads) for tensor in tensors), strict=True)
+    return cat([part for group in groups for part in group])
 
 
-def split(name: str, tensor: Tensor, config: ModelConfig) -> list[Tensor]:
-    """The reverse of `join`, for the formats that are written."""
-    tensors = split_outputs(name, tensor, config)
-    return [tensors[0].t()] if _is_conv1d(name, config) else tensors
+def split(name: str, tensor: Tensor, form: Format, config: ModelConfig) -> list[Tensor]:
+    """The reverse of `join`."""
+    tensors = split_outputs(name, tensor, form, config)
+    return [tensors[0].t()] if _is_transposed(name, form) else tensors
 
 
-def split_outputs(name: str, tensor: Tensor, config: ModelConfig) -> list[Tensor]:
+def split_outputs(name: str, tensor: Tensor, form: Format, config: ModelConfig) -> list[Tensor]:
     """A tensor with a row for each output of our layer, as their layers divide and order those."""
-    tensors = [tensor]
-    if ".qkv." in name and config.family != "neox":
-        groups = tensor.unflatten(0, (config.kv_heads, -1, config.head_size))
-        tensors = [
-            part.flatten(0, 2) for part in groups.split([config.heads // config.kv_heads, 1, 1], dim=1)
-        ]
-    if config.family == "gpt2" and ".qkv." in name:
-        tensors = [torch.cat(tensors)]
-    return tensors
+    is_one_tensor = isinstance(form.modules["blocks.{}.attention.qkv"], str)
+    if ".qkv." not in name or (is_one_tensor and not form.stacked_qkv):
+        return [tensor]
+    groups = tensor.unflatten(0, (config.kv_heads, -1, config.head_size))
+    parts = [part.flatten(0, 2) for part in groups.split([config.heads // config.kv_heads, 1, 1], dim=1)]
+    return [torch.cat(parts)] if is_one_tensor else parts
 
 
-def _is_conv1d(name: str, config: ModelConfig) -> bool:
-    """Transformers' GPT-2 stores the matrices of its blocks transposed."""
-    return config.family == "gpt2" and name.startswith("blocks.") and "norm" not in name
+def _is_transposed(name: str, form: Format) -> bool:
+    return form.transposed and name.startswith("blocks.")

@@ -1,121 +1,77 @@
-"""A Hugging Face model as a source of weights, read one tensor at a time."""
+"""A Hugging Face model as a source of weights for one of accel's own families."""
 
-import os
 from dataclasses import replace
-from functools import cached_property
-from pathlib import Path
 
-import torch
-from safetensors import SafetensorError
-from torch import Tensor
-
-from accel.checkpoint.reader import open_tensors
 from accel.errors import ModelError
 from accel.models.huggingface import names
-from accel.models.huggingface.configs import read_config
+from accel.models.huggingface.configs import format_of, read_config
 from accel.models.huggingface.files import CONFIG, Files
+from accel.models.huggingface.tensors import LazyTensor, StoredTensor, stored_tensors
+from accel.models.weights import FolderWeights
 
-_TOKENS = "embedding.tokens.weight"
-_FLOATS = ("F64", "F32", "F16", "BF16")
-
-# A tensor's file, and its name there.
-_Place = tuple[Path, str]
+_TOKENS, _HEAD = "embedding.tokens.weight", "head.weight"
 
 
-class Pretrained:
+class NotCoveredError(ModelError):
+    """None of accel's own families computes what a `config.json` describes."""
+
+
+class FamilyWeights(FolderWeights):
     """Only the config is read at first, so that planning downloads no weights."""
 
-    def __init__(self, source: str | os.PathLike[str]) -> None:
-        self.files = Files(source)
-        theirs = self.files.read_json(CONFIG)
-        if theirs is None:
-            raise ModelError(
-                f"{self.files.name} has no {CONFIG}, so it is not a Hugging Face model. "
-                "Give a folder written by save_pretrained or `accel export`."
-            )
+    def __init__(self, files: Files) -> None:
+        super().__init__(files)
+        theirs = files.config()
         try:
-            self.config = replace(read_config(theirs), origins=(self.files.name,))
+            self.config = replace(read_config(theirs), origins=(files.name,))
         except ModelError as error:
-            raise ModelError(f"{self.files.name}/{CONFIG}: {error}") from error
-        self._model_type = theirs["model_type"]
-
-    def provides(self, name: str) -> bool:
-        return name in self._places
-
-    def weight(self, name: str) -> Tensor:
-        tensors = [_read(place) for place in self._places[name]]
-        head = self._places.get("head.weight", self._places[_TOKENS]) if name == _TOKENS else None
-        if (
-            self.config.tied
-            and head
-            and head != self._places[name]
-            and not torch.equal(tensors[0], _read(head[0]))
-        ):
-            raise ModelError(
-                f"{self.files.name} says tie_word_embeddings, and stores a head that differs from the "
-                f"embedding. Set tie_word_embeddings to false in its {CONFIG}."
-            )
-        try:
-            return names.join(name, tensors, self.config)
-        except RuntimeError as error:
-            raise ModelError(
-                f"{self._places[name][0][1]} in {self.files.name} has shape {list(tensors[0].shape)}, which "
-                f"does not fit its {CONFIG}. Restore the config that the weights were saved with."
-            ) from error
-
-    @cached_property
-    def _places(self) -> dict[str, list[_Place]]:
-        stored = self._stored()
-        wanted = {
-            ours: [names.canonical(name) for name in theirs]
-            for ours, theirs in names.tensor_names(self._model_type, self.config).items()
+            raise NotCoveredError(f"{files.name}/{CONFIG}: {error}") from error
+        self._format = format_of(theirs)[1]
+        self._wanted = {
+            ours: [names.canonical(name, self._format) for name in their_names]
+            for ours, their_names in names.tensor_names(self._format, self.config).items()
         }
-        # Of two tied tensors, either may have been saved.
-        if self.config.tied and wanted["head.weight"][0] in stored:
-            stored.setdefault(wanted[_TOKENS][0], stored[wanted["head.weight"][0]])
-        if names.BERT_HEAD_BIAS in stored and "head.bias" in wanted:
-            stored.setdefault(wanted["head.bias"][0], stored.pop(names.BERT_HEAD_BIAS))
 
-        unknown = set(stored).difference(*wanted.values())
-        if unknown:
+    def _match(self) -> dict[str, list[LazyTensor]]:
+        stored, wanted = self._stored(), self._wanted
+        # Of two tied tensors, either may have been saved.
+        if self.config.tied and wanted[_HEAD][0] in stored:
+            stored.setdefault(wanted[_TOKENS][0], stored[wanted[_HEAD][0]])
+        if self._format.head_bias in stored:
+            stored.setdefault(wanted["head.bias"][0], stored.pop(str(self._format.head_bias)))
+
+        if unknown := set(stored).difference(*wanted.values()):
             raise ModelError(
-                f"{self.files.name} holds {stored[min(unknown)][1]}, which the model in its {CONFIG} has no "
+                f"{self.files.name} holds {stored[min(unknown)].key}, which the model in its {CONFIG} has no "
                 "place for. Restore the config that the weights were saved with."
             )
-        places = {}
+        copies = {}
         for ours, theirs in wanted.items():
             if all(name in stored for name in theirs):
-                places[ours] = [stored[name] for name in theirs]
+                copies[ours] = [self._join(ours, [stored[name] for name in theirs])]
             elif names.is_body(ours):
                 lacking = next(name for name in theirs if name not in stored)
                 raise ModelError(
                     f"{self.files.name} lacks {lacking}, which its {CONFIG} calls for. "
                     "Download or save the model again."
                 )
-        return places
+        if self.config.tied and _HEAD in copies and copies[_HEAD] != copies[_TOKENS]:
+            copies[_TOKENS] += copies[_HEAD]
+        return copies
 
-    def _stored(self) -> dict[str, _Place]:
+    def _stored(self) -> dict[str, StoredTensor]:
         stored = {}
-        for path in self.files.weight_files():
-            try:
-                with open_tensors(path) as file:
-                    dtypes = {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
-            except (SafetensorError, OSError) as error:
-                raise ModelError(
-                    f"{path} cannot be read ({error}). It may be cut short, or a Git LFS pointer: "
-                    "download it again."
-                ) from error
-            for name, dtype in dtypes.items():
-                if names.is_derived(name):
-                    continue
-                if dtype not in _FLOATS:
-                    raise ModelError(f"{name} in {path} is quantised ({dtype}). Use the unquantised model.")
-                stored[names.canonical(name)] = (path, name)
+        for name, tensor in stored_tensors(self.files.weight_files()).items():
+            if not names.is_derived(name):
+                tensor.refuse_quantised()
+                stored[names.canonical(name, self._format)] = tensor
         return stored
 
-
-def _read(place: _Place) -> Tensor:
-    path, name = place
-    with open_tensors(path) as file:
-        # A copy, so that nothing goes on pointing into the file.
-        return file.get_tensor(name).to(torch.float32, copy=True)
+    def _join(self, name: str, tensors: list[StoredTensor]) -> LazyTensor:
+        try:
+            return names.join(name, tensors, self._format, self.config)
+        except ValueError as error:
+            raise ModelError(
+                f"{tensors[0].key} in {self.files.name} has shape {list(tensors[0].shape)}, which does not "
+                f"fit its {CONFIG} ({error}). Restore the config that the weights were saved with."
+            ) from error

@@ -36,8 +36,7 @@ def test_preset_names_ignore_case_and_an_unknown_one_gets_the_nearest():
 
 @pytest.mark.parametrize(
     ("family", "preset"),
-    [("gpt2", name) for name in PRESETS if not name.startswith("InternLM")]
-    + [("bert", name) for name in ("Bert", "Bertlarge", "GPT_454B")],
+    [("gpt2", name) for name in PRESETS] + [("bert", name) for name in ("Bert", "Bertlarge", "GPT_454B")],
 )
 def test_every_preset_builds_on_meta_with_its_exact_count(family, preset):
     hidden, seq_len, layers, _ = model_config(preset)

@@ -85,14 +85,14 @@ def test_tokens_are_drawn_in_the_right_shares(options, shares):
 @pytest.mark.parametrize(
     ("family", "prompt", "options", "message"),
     [
-        ("bert", [1], {}, "--task lm"),
+        ("bert", [1], {}, 'task="lm"'),
         ("gpt2", [], {}, "prompt is empty"),
         ("gpt2", "text", {}, "token numbers"),
         ("gpt2", [53], {}, "own tokenizer"),
-        ("gpt2", [1], {"temperature": float("nan")}, "--temperature"),
-        ("gpt2", [1], {"top_p": 0}, "--top-p"),
-        ("gpt2", [1], {"top_k": -1}, "--top-k"),
-        ("gpt2", [1], {"max_tokens": -1}, "--max-tokens"),
+        ("gpt2", [1], {"temperature": float("nan")}, "^temperature"),
+        ("gpt2", [1], {"top_p": 0}, "^top_p"),
+        ("gpt2", [1], {"top_k": -1}, "^top_k"),
+        ("gpt2", [1], {"max_tokens": -1}, "^max_tokens"),
     ],
 )
 def test_bad_input_is_refused_before_the_first_token(family, prompt, options, message):

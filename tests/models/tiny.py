@@ -3,9 +3,10 @@
 import torch
 
 from accel.models import build_model
-from accel.models.config import TASKS
+from accel.models.families import all_families
 
 VOCAB = 53
+TASKS = {name: family.tasks for name, family in all_families().items()}
 FAMILIES = list(TASKS)
 DECODERS = ["gpt2", "neox", "internlm"]
 FAMILY_TASKS = [(family, task) for family, tasks in TASKS.items() for task in tasks]

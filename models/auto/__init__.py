@@ -1,0 +1,1 @@
+"""Transformers' own model classes, built by shard, trained, sampled from and exported."""
