@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from accel.errors import MaskError, suggest
+from accel.host_copies import host_copy
 
 FORMATS = ("bool-keep", "bool-hide", "additive")
 
@@ -18,12 +19,27 @@ _HIDDEN_AT_OR_BELOW = -9984.0
 
 @dataclass(frozen=True, eq=False)
 class Mask:
-    """Build one with `causal`, `padding`, `documents` or `from_tensor`, and combine them with `&`."""
+    """What attention may see. Build one with `causal`, `padding`, `documents` or `from_tensor`.
+
+    `a & b` shows only what both show. Build a mask once for a forward pass, and give it to every layer.
+
+    Args:
+        is_causal: Whether each query sees only the keys up to its own. `Mask()` hides nothing.
+
+    Example:
+        ```python
+        mask = accel.Mask.causal() & accel.Mask.padding(batch["attention_mask"])
+        out = hw.attention(q, k, v, mask)
+        ```
+    """
 
     is_causal: bool = False
     _keeps: tuple[Tensor, ...] = ()
     _documents: tuple[Tensor, ...] = ()
     _biases: tuple[Tensor, ...] = ()
+    # The host's copies of the tensors given to `padding` and `documents`, where it has them.
+    _host_paddings: tuple[Tensor, ...] = ()
+    _host_documents: tuple[Tensor, ...] = ()
     # Every layer of a model asks for the same rendering.
     _rendered: dict[tuple[int, int, torch.device], Tensor] = field(default_factory=dict, repr=False)
 
@@ -35,17 +51,18 @@ class Mask:
     @classmethod
     def padding(cls, keep: Tensor) -> Mask:
         """`keep` is [B, S], nonzero for real tokens. No query sees a padded key."""
-        if _batch_by_length(keep, "padding").is_floating_point() and bool((keep < 0).any()):
+        known = _known(_batch_by_length(keep, "padding"))
+        if keep.is_floating_point() and bool(((known[0] if known else keep) < 0).any()):
             raise MaskError(
                 "Mask.padding takes nonzero for real tokens, and this tensor has the negative values of an "
                 "additive mask. Use Mask.from_tensor(t, 'additive')."
             )
-        return cls(_keeps=((keep != 0)[:, None, None, :],))
+        return cls(_keeps=((keep != 0)[:, None, None, :],), _host_paddings=known)
 
     @classmethod
     def documents(cls, ids: Tensor) -> Mask:
         """`ids` is [B, S] document numbers. A query sees only the keys of its own document."""
-        return cls(_documents=(_batch_by_length(ids, "documents").clone(),))
+        return cls(_documents=(_batch_by_length(ids, "documents").clone(),), _host_documents=_known(ids))
 
     @classmethod
     def from_tensor(cls, tensor: Tensor, format: str) -> Mask:
@@ -87,6 +104,8 @@ class Mask:
             self._keeps + other._keeps,
             self._documents + other._documents,
             self._biases + other._biases,
+            self._host_paddings + other._host_paddings,
+            self._host_documents + other._host_documents,
         )
 
     @property
@@ -98,6 +117,31 @@ class Mask:
     def has_bias(self) -> bool:
         """Whether it shifts scores, beyond hiding them."""
         return bool(self._biases)
+
+    @property
+    def _is_on_host(self) -> bool:
+        """Whether `_host_values` describes all that it hides, apart from the future."""
+        return (len(self._keeps), len(self._documents)) == (
+            len(self._host_paddings),
+            len(self._host_documents),
+        )
+
+    def _host_values(self) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+        return self._host_paddings, self._host_documents
+
+    def _is_by_token(self, k_len: int) -> bool:
+        """Whether it is made of padding and documents over so many keys, and of nothing larger."""
+        return (
+            self.needs_tensor
+            and not self.has_bias
+            and all(keep.shape[1:] == (1, 1, k_len) for keep in self._keeps)
+            and all(ids.shape[1] == k_len for ids in self._documents)
+        )
+
+    def _for_queries(self, places: slice, keys: int) -> Mask:
+        """What the queries at these places see of the first `keys`. Only for a mask that is by token."""
+        same = [ids[:, None, places, None] == ids[:, None, None, :keys] for ids in self._documents]
+        return Mask(self.is_causal, (*(keep[..., :keys] for keep in self._keeps), *same))
 
     def check_fits(self, batch: int, heads: int, q_len: int, k_len: int) -> None:
         """Raise unless the mask applies to attention of this shape in exactly one way."""
@@ -149,6 +193,12 @@ class Mask:
                 "Pass it to hw.attention, which takes a path that can."
             )
         return keep.clone() if format == "bool-keep" else ~keep
+
+
+def _known(tensor: Tensor) -> tuple[Tensor, ...]:
+    values = host_copy(tensor)
+    # The caller may write to a host tensor later.
+    return () if values is None else (values.clone() if values is tensor else values,)
 
 
 def _describe(value: object) -> str:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from accel import ops
 from accel.errors import ModelError
 from accel.models.config import ModelConfig
-from accel.models.context import Context, KeyValueCache, check_input_ids, check_shape
+from accel.models.context import Context, KeyValueCache, check_input_ids, check_shape, nearest
 from accel.models.layers import Embedding
 from accel.models.losses import row_loss
 from accel.models.transformer import Transformer
@@ -31,12 +31,15 @@ class Decoder(Transformer):
         token_type_ids: Tensor | None = None,
         *,
         labels: Tensor | None = None,
+        document_ids: Tensor | None = None,
         cache: KeyValueCache | None = None,
         last_only: bool = False,
         hidden_only: bool = False,
     ) -> Tensor | dict[str, Tensor]:
         """Logits, or with `labels` a dict with "loss". A language model's labels are already shifted.
 
+        `document_ids` [B, S] keep a row's documents apart: each run of equal ids attends only to itself, and
+        its positions start at 0.
         With a `cache`, `input_ids` are the new tokens and `attention_mask` covers the cached ones too.
         `last_only` gives the logits of the last position alone. `hidden_only` stops after the last block,
         as a pipeline stage without the heads does.
@@ -50,11 +53,19 @@ class Decoder(Transformer):
         needed = last = None
         if not self.config.predicts_tokens:
             last = self._last_tokens(input_ids, attention_mask)
-            needed = torch.arange(input_ids.shape[1], device=input_ids.device) == last[:, None]
+            needed = torch.arange(input_ids.shape[1], device=last.device) == last[:, None]
         elif labels is not None:
             check_shape("labels", labels, *input_ids.shape)
-            needed = labels != ops.IGNORED
-        context = Context(self.config, input_ids, attention_mask, causal=True, needed=needed, cache=cache)
+            needed = nearest(labels) != ops.IGNORED
+        context = Context(
+            self.config,
+            input_ids,
+            attention_mask,
+            causal=True,
+            needed=needed,
+            cache=cache,
+            document_ids=document_ids,
+        )
         hidden = self.encode(input_ids, context)
         if cache:
             cache.length += context.length
@@ -65,8 +76,8 @@ class Decoder(Transformer):
             hidden = self.norm(context.select_one_a_row(hidden, last))
             outputs = self.classifier(hidden) if self.config.classifies else self.regressor(hidden)
             return outputs if labels is None else row_loss(self.config.task, outputs, labels, self.training)
-        if labels is not None and needed is not None:
-            hidden, targets = context.labelled(hidden, labels, needed)
+        if labels is not None:
+            hidden, targets = context.labelled(hidden, labels)
             return {"loss": self.head(self.norm(hidden), targets)}
         hidden = context.without_prompt(hidden)
         return self.head(self.norm(hidden[:, -1:] if last_only else hidden))
@@ -75,7 +86,7 @@ class Decoder(Transformer):
         """The column of each row's last token that is not padding."""
         if attention_mask is not None:
             check_shape("attention_mask", attention_mask, *input_ids.shape)
-            real = attention_mask != 0
+            real = nearest(attention_mask) != 0
         else:
-            real = input_ids != (-1 if self.config.padding_id is None else self.config.padding_id)
-        return (torch.arange(input_ids.shape[1], device=input_ids.device) * real).amax(1)
+            real = nearest(input_ids) != (-1 if self.config.padding_id is None else self.config.padding_id)
+        return (torch.arange(input_ids.shape[1], device=real.device) * real).amax(1)

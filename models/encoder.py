@@ -5,8 +5,9 @@ from torch import Tensor, nn
 
 from accel import ops
 from accel.errors import ModelError
+from accel.host_copies import host_copy
 from accel.models.config import ModelConfig
-from accel.models.context import Context, check_input_ids, check_shape, on_host
+from accel.models.context import Context, check_input_ids, check_shape, nearest
 from accel.models.layers import Embedding, LayerNorm, dropout
 from accel.models.losses import Term, classification, regression, row_loss
 from accel.models.transformer import Transformer
@@ -58,6 +59,7 @@ class Encoder(Transformer):
         token_type_ids: Tensor | None = None,
         *,
         labels: Tensor | None = None,
+        document_ids: Tensor | None = None,
         masked_positions: Tensor | None = None,
         next_sentence: Tensor | None = None,
         class_labels: Tensor | None = None,
@@ -68,8 +70,10 @@ class Encoder(Transformer):
     ) -> Tensor | dict[str, Tensor]:
         """The logits of `head` (default: the task's first), or with `labels` a dict with "loss".
 
-        `masked_positions` [B, P], filled up with -1, lists where `labels` are. It spares an accelerator
-        the vocabulary at every other position. `weights` [B, heads] scale each head's summed loss before
+        `masked_positions` [B, P], filled up with -1, lists where `labels` are. It is read only if the host
+        has no copy of `labels`, and then spares a device the vocabulary at every other position.
+        `document_ids` [B, S] keep a row's documents apart, as in the causal models.
+        `weights` [B, heads] scale each head's summed loss before
         the mean over rows; without them each head gives its mean over this batch. `hidden_only` stops after
         the last block, as a pipeline stage without the heads does.
         """
@@ -78,11 +82,16 @@ class Encoder(Transformer):
         head = self._check_call(input_ids, token_type_ids, labels, targets, head)
 
         needed = None
-        if labels is not None or head != "mlm":
-            needed = (torch.arange(input_ids.shape[1], device=input_ids.device) == 0).expand_as(input_ids)
-        if labels is not None and needed is not None and self.config.predicts_tokens:
-            needed = needed | (labels != ops.IGNORED)
-        context = Context(self.config, input_ids, attention_mask, causal=False, needed=needed)
+        if labels is not None and self.config.predicts_tokens:
+            needed = nearest(labels) != ops.IGNORED
+        elif labels is not None or head != "mlm":
+            needed = torch.zeros(input_ids.shape, dtype=torch.bool, device="cpu")
+        if needed is not None and self.config.task != "mlm":
+            # The pooler reads each row's first token.
+            needed = needed | (torch.arange(input_ids.shape[1], device=needed.device) == 0)
+        context = Context(
+            self.config, input_ids, attention_mask, causal=False, needed=needed, document_ids=document_ids
+        )
         hidden = self.encode(input_ids, context, token_type_ids)
         if hidden_only:
             return hidden
@@ -106,8 +115,8 @@ class Encoder(Transformer):
     def _masked_loss(
         self, hidden: Tensor, context: Context, labels: Tensor, positions: Tensor | None
     ) -> Tensor:
-        if positions is None or on_host(labels):
-            states, targets = context.labelled(hidden, labels, labels != ops.IGNORED)
+        if positions is None or host_copy(labels) is not None:
+            states, targets = context.labelled(hidden, labels)
         else:
             columns = positions.clamp(min=0)
             rows = torch.arange(len(labels), device=labels.device)[:, None].expand_as(columns)
@@ -116,7 +125,7 @@ class Encoder(Transformer):
         return self.head(self.transform(states), targets)
 
     def _pool(self, hidden: Tensor, context: Context) -> Tensor:
-        first = torch.zeros(context.rows, dtype=torch.long, device=hidden.device)
+        first = torch.zeros(context.rows, dtype=torch.long, device="cpu")
         return self.pooler(context.select_one_a_row(hidden, first)).tanh()
 
     def _row_outputs(self, head: str, pooled: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from accel import ops
-from accel.backends import accelerator_for
 from accel.models.context import Context
 from accel.models.layers import MLP, Attention, Block, LayerNorm
+from accel.ops.dispatch import kernel_for
 from accel.parallel.calls import runs_only_forward
 
 _KINDS = (Attention, MLP, LayerNorm, ops.Linear, ops.Linear, LayerNorm, ops.Linear, ops.Linear)
@@ -18,7 +18,7 @@ def fused_block(block: Block, hidden: Tensor, context: Context, *, norm_first: b
     """The block's output, or None where it must run layer by layer."""
     if torch.compiler.is_compiling() or context.lengths is None:
         return None
-    kernel = accelerator_for(hidden.device).kernel("transformer_block")
+    kernel = kernel_for("transformer_block", hidden)
     attention, mlp = block.attention, block.mlp
     if kernel is None or type(attention) is not Attention or type(mlp) is not MLP:
         return None

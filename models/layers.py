@@ -90,9 +90,10 @@ class Attention(nn.Module):
         self.out = ops.Linear(config.hidden, config.hidden, bias=config.attention_bias)
 
     def forward(self, hidden: Tensor, context: Context) -> Tensor:
-        groups = context.unpack(self.qkv(hidden)).unflatten(
-            -1, (-1, self.queries_per_key + 2, self.head_size)
-        )
+        qkv = self.qkv(hidden)
+        # Packed states are one long row here.
+        qkv = context.unpack(qkv) if context.sequences is None else qkv[None]
+        groups = qkv.unflatten(-1, (-1, self.queries_per_key + 2, self.head_size))
         q, k, v = (
             part.flatten(2, 3).transpose(1, 2) for part in groups.split([self.queries_per_key, 1, 1], 3)
         )
@@ -100,9 +101,13 @@ class Attention(nn.Module):
             q, k = ops.rotary(q, *context.rotary), ops.rotary(k, *context.rotary)
         if context.cache is not None:
             k, v = context.cache.extend(self, k, v)
-        rate = self.dropout if self.training else 0.0
-        seen = accelerator_for(q.device).attention(q, k, v, context.mask, dropout=rate)
-        return self.out(context.pack(seen.transpose(1, 2).flatten(2)))
+        hw, rate = accelerator_for(q.device), self.dropout if self.training else 0.0
+        if context.sequences is None:
+            seen = hw.attention(q, k, v, context.mask, dropout=rate)
+            return self.out(context.pack(seen.transpose(1, 2).flatten(2)))
+        q, k, v = (part.squeeze(0).transpose(0, 1) for part in (q, k, v))
+        seen = hw.packed_attention(q, k, v, context.sequences, causal=context.mask.is_causal, dropout=rate)
+        return self.out(seen.flatten(1))
 
 
 class MLP(nn.Module):

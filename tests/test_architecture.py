@@ -56,6 +56,7 @@ ADAPTERS = {
     "torch.npu": NPU,
     "torch_npu": NPU,
     "apex": ("accel/backends/apex.py",),
+    "liger_kernel": ("accel/backends/liger.py",),
     "amp_C": ("accel/backends/apex.py",),
     "deepspeed": ("accel/backends/deepspeed.py", "accel/engines/deepspeed/*"),
 }

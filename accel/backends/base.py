@@ -4,21 +4,27 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
-from typing import Any
+from types import ModuleType
+from typing import Any, Protocol
 
 import numpy
 import torch
 from torch import Tensor
 
+from accel.backends import attention_routes as routes
 from accel.backends.attention import as_mask, check_attention_inputs, check_packed_inputs, sdpa_attention
 from accel.backends.capabilities import Capabilities
-from accel.backends.grouped_attention import grouped_attention
 from accel.backends.packing import Lengths
 from accel.errors import BackendError, MaskError, SettingsError
 from accel.masks import Mask
 
 DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Event(Protocol):
+    def query(self) -> bool: ...
+
+    def synchronize(self) -> None: ...
 
 
 class Accelerator(ABC):
@@ -147,6 +153,21 @@ class Accelerator(ABC):
         """The gradient scaler that knows how this hardware overflows. Takes `GradScaler`'s keywords."""
         return torch.amp.GradScaler(self.device_type, **options)
 
+    def event(self) -> Event | None:
+        """An event that is reached once the current stream's queued work is done, or None without streams."""
+        if (streams := self._stream_module()) is None:
+            return None
+        event = streams.Event()
+        event.record()
+        return event
+
+    def _stream_module(self) -> ModuleType | None:
+        """A module with torch's `Stream`, `Event`, `stream` and `current_stream` for these devices.
+
+        With one, batches are copied while the device computes, and the device decides to skip a step.
+        """
+        return None
+
     def kernel(self, name: str) -> Callable[..., Any] | None:
         """This backend's fused form of an operation in `accel.ops`, or None to use the portable one."""
         return None
@@ -183,10 +204,20 @@ class Accelerator(ABC):
             ```
         """
         mask = check_attention_inputs(q, k, v, mask)
-        return self._attend(q, k, v, mask, q.shape[-1] ** -0.5 if scale is None else scale, dropout)
+        scale = q.shape[-1] ** -0.5 if scale is None else scale
+        return routes.attention(self, q, k, v, mask, scale, dropout)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, dropout: float) -> Tensor:
-        """Override to use a vendor's kernel. The inputs have been checked."""
+        """Override this to use a vendor's attention kernel. Call the base form for other inputs.
+
+        Args:
+            q: Queries, as [batch, heads, length, width]. All inputs have been checked.
+            k: Keys, whose heads divide those of the queries.
+            v: Values, with the heads and length of the keys.
+            mask: What each query may see. A query that sees nothing must yield zeros.
+            scale: The factor of the scores.
+            dropout: The probability of dropping an attention weight.
+        """
         return sdpa_attention(q, k, v, mask, scale, dropout)
 
     def packed_attention(
@@ -222,7 +253,7 @@ class Accelerator(ABC):
         if not len(q):
             # Still a function of all three, so that every rank's parameters get a gradient.
             return (q.sum() + k.sum() + v.sum()).to(q.dtype).expand(0, q.shape[1], v.shape[2])
-        return self._attend_packed(q, k, v, lengths, lengths, causal, scale, dropout)
+        return routes.packed_attention(self, q, k, v, lengths, lengths, causal, scale, dropout)
 
     def _attend_packed(
         self,
@@ -235,13 +266,19 @@ class Accelerator(ABC):
         scale: float,
         dropout: float,
     ) -> Tensor:
-        """Override to use a variable-length kernel. No sequence is empty, and a causal one is square."""
-        attend = partial(self._attend, scale=scale, dropout=dropout)
-        # The groups differ from batch to batch, so a compiled graph of them would never be used again.
-        run = (
-            torch.compiler.disable(grouped_attention) if torch.compiler.is_compiling() else grouped_attention
-        )
-        return run(attend, q, k, v, lengths, key_lengths, causal)
+        """Override this to use a variable-length kernel. Return `NotImplemented` for other inputs.
+
+        Args:
+            q: Queries, as [tokens, heads, width]. Under autocast, all three inputs have its dtype.
+            k: Keys, whose heads divide those of the queries.
+            v: Values, with the tokens and heads of the keys.
+            lengths: The queries of each sequence. None is empty.
+            key_lengths: The keys of each sequence. In causal attention they equal `lengths`.
+            causal: Whether a query sees only the keys up to its own.
+            scale: The factor of the scores.
+            dropout: The probability of dropping an attention weight.
+        """
+        return NotImplemented
 
     def attention_mask(self, mask: Mask, q_len: int, k_len: int, dtype: torch.dtype | None = None) -> Tensor:
         """`mask` as a dense 4-D tensor in this backend's format, for code that takes no `Mask`."""

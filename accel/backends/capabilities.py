@@ -40,6 +40,12 @@ class Capabilities:
     unsupported_optimizers: Mapping[str, str] = field(default_factory=dict, hash=False)
     # On a simulator, what runs above the kernels: the vendor's own software, or a stand-in and why.
     simulation: str | None = None
+    # Of "attention" and "packed_attention", those for which the backend has a kernel of its own.
+    attention_kernels: frozenset[str] = frozenset()
+    # Whose code those and `fused_kernels` are, for the plan: "torch_npu". None means the backend's own.
+    kernel_library: str | None = None
+    # Whether `torch.compile` can trace the kernels. Those of another device run between its graphs.
+    traceable_kernels: bool = False
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from accel.backends.capabilities import Capabilities
 
 CUDA_VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
+_ATTENTION = frozenset({"attention", "packed_attention"})
 _NO_FUSED_ADAM = "torch_npu has a kernel only for torch's fused AdamW, and would run Adam on the host"
 
 
@@ -20,6 +21,9 @@ def cuda_capabilities(hardware: str, *, bf16: bool) -> Capabilities:
         pinned_memory=True,
         compile=True,
         fused_grad_scale=True,
+        attention_kernels=_ATTENTION,
+        kernel_library="torch",
+        traceable_kernels=True,
     )
 
 
@@ -42,4 +46,7 @@ def npu_capabilities(hardware: str, *, bf16: bool) -> Capabilities:
         optimizer_kernels=("torch-fused", "npu-fused") if bf16 else ("npu-fused",),
         unsupported_optimizers={"torch-fused adam": _NO_FUSED_ADAM},
         pinned_memory=True,
+        attention_kernels=_ATTENTION if bf16 else frozenset(),
+        kernel_library="torch_npu",
+        traceable_kernels=True,
     )

@@ -4,7 +4,11 @@ import os
 import re
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -13,13 +17,15 @@ from torch import Tensor
 
 from accel.backends.attention import sdpa_attention
 from accel.backends.base import Accelerator
-from accel.backends.capabilities import Capabilities
+from accel.backends.cards import CUDA_VISIBLE_DEVICES as VISIBLE_DEVICES
+from accel.backends.cards import cuda_capabilities
+from accel.backends.cuda_attention import variable_length_attention
+from accel.backends.packing import Lengths
 from accel.backends.ranks import current_ranks
 from accel.backends.selection import NoSuchHardware
 from accel.errors import BackendError
 from accel.masks import Mask
 
-VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 # The driver makes one node for each GPU, and a container gets only those it was given.
 DEVICE_NODES = Path("/dev")
 _TENSOR_CORES = (7, 0)
@@ -41,19 +47,20 @@ class CudaAccelerator(Accelerator):
         kind = _amd_target(oldest) or f"compute capability {generation[0]}.{generation[1]}"
         nccl = torch.distributed.is_available() and torch.distributed.is_nccl_available()
         self._has_flash_attention = _has_bf16(oldest)
-        self.capabilities = Capabilities(
-            hardware=f"{gpu} ({kind})",
-            # torch.cuda.is_bf16_supported() is also true where bf16 is only emulated.
-            native_bf16=_has_bf16(oldest),
+        self._kernels: dict[str, Callable[..., Tensor]] = {"rms_norm": _rms_norm}
+        # Triton, in which Liger is written, needs tensor cores.
+        has_liger = generation >= _TENSOR_CORES and find_spec("liger_kernel") and find_spec("triton")
+        if has_liger:
+            self._kernels |= import_module("accel.backends.liger").KERNELS
+        # torch.cuda.is_bf16_supported() is also true where bf16 is only emulated.
+        self.capabilities = replace(
+            cuda_capabilities(f"{gpu} ({kind})", bf16=_has_bf16(oldest)),
             native_fp16=generation >= _TENSOR_CORES,
             tf32=generation >= _BF16_CORES and not torch.version.hip,
             collective_backend="nccl" if nccl else "gloo",
-            visible_devices_variable=VISIBLE_DEVICES,
-            fused_kernels=frozenset(_KERNELS),
-            optimizer_kernels=("apex-fused", "torch-fused", "deepspeed-fused"),
-            pinned_memory=True,
+            fused_kernels=frozenset(self._kernels),
+            kernel_library="Liger and torch" if has_liger else "torch",
             compile=generation >= _TENSOR_CORES,
-            fused_grad_scale=True,
         )
 
     def device_count(self) -> int:
@@ -112,7 +119,26 @@ class CudaAccelerator(Accelerator):
         return found
 
     def kernel(self, name: str) -> Callable[..., Any] | None:
-        return _KERNELS.get(name)
+        return self._kernels.get(name)
+
+    def _stream_module(self) -> ModuleType:
+        return torch.cuda
+
+    def _attend_packed(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        lengths: Lengths,
+        key_lengths: Lengths,
+        causal: bool,
+        scale: float,
+        dropout: float,
+    ) -> Tensor:
+        if not q.is_cuda:
+            return NotImplemented
+        options = causal, scale, dropout, self._has_flash_attention
+        return variable_length_attention(q, k, v, lengths, key_lengths, *options)
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, dropout: float) -> Tensor:
         q_len, k_len = q.shape[2], k.shape[2]
@@ -151,9 +177,6 @@ def _age_order(index: int) -> tuple[bool, tuple[int, int]]:
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     # With mixed dtypes torch warns and leaves its fused kernel.
     return F.rms_norm(x, weight.shape, weight, eps) if x.dtype == weight.dtype else NotImplemented
-
-
-_KERNELS: dict[str, Callable[..., Any]] = {"rms_norm": _rms_norm}
 
 
 def _require_gpu() -> None:

@@ -9,6 +9,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from accel.backends.transfers import upload
 from accel.errors import DataError
 from accel.host_copies import remember
 
@@ -69,10 +70,10 @@ def rank_share(rows: int, ranks: int, rank: int) -> tuple[int, int]:
     return start, start + size + (rank < spare)
 
 
-def to_device(batch: Any, device: torch.device, pin: bool = False) -> Any:
+def to_device(batch: Any, device: torch.device, pin: bool = True) -> Any:
     """The batch on `device`. `host_copy` can read its tensors afterwards without waiting for the device.
 
-    With `pin`, host tensors go through page-locked memory, and the copy does not hold up the host.
+    With `pin`, and a device that has page-locked memory, the copy does not hold up the host.
     """
 
     def move(column: Any) -> Any:
@@ -80,7 +81,7 @@ def to_device(batch: Any, device: torch.device, pin: bool = False) -> Any:
             return column
         if not column.is_cpu or device.type == "cpu" or column.layout != torch.strided:
             return column.to(device)
-        moved = column.contiguous().pin_memory().to(device, non_blocking=True) if pin else column.to(device)
+        moved = upload(column, device) if pin else column.to(device)
         remember(moved, column)
         return moved
 

@@ -8,14 +8,10 @@ import torch
 from torch import Tensor
 
 from accel.backends import accelerator_for
+from accel.backends.sizes import DEVICE_CHUNK, HOST_CHUNK
 from accel.errors import ModelError
 from accel.ops import reference
 from accel.ops.dispatch import dispatched
-
-# Logits in a chunk. Each chunk passes over the whole weight and its gradient, and a device needs
-# more rows than the host does to hide that behind the arithmetic.
-HOST_CHUNK = 2**25
-DEVICE_CHUNK = 2**27
 
 _multiply_into = dispatched(reference.multiply_into)
 _cross_entropy_rows = dispatched(reference.cross_entropy_rows)

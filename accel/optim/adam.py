@@ -20,7 +20,7 @@ class Adam(MomentOptimizer):
             lr, decay = bucket.options["lr"], bucket.options["weight_decay"]
             grads = bucket.grads
             if decay and bucket.options["decoupled"]:
-                torch._foreach_mul_(bucket.params, 1 - lr * decay)
+                torch._foreach_mul_(bucket.params, bucket.unless_skipped(1 - lr * decay, 1))
             elif decay:
                 grads = list(torch._foreach_add(grads, bucket.params, alpha=decay))
             bucket.advance_moments(grads)
@@ -28,4 +28,6 @@ class Adam(MomentOptimizer):
             denominators = torch._foreach_sqrt(bucket.second)
             torch._foreach_div_(denominators, math.sqrt(second_correction))
             torch._foreach_add_(denominators, bucket.options["eps"])
+            if bucket.skip is not None:
+                torch._foreach_mul_(denominators, bucket.unless_skipped(1, math.inf))
             torch._foreach_addcdiv_(bucket.params, bucket.first, denominators, -lr / first_correction)

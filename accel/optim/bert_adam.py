@@ -42,7 +42,10 @@ class BertAdam(MomentOptimizer):
                 shrink = (limit / (square[:, 0].sqrt() + 1e-6)).clamp(max=1)
                 grads = list(torch._foreach_mul(grads, shrink.unbind()))
             bucket.advance_moments(grads)
-            torch._foreach_add_(bucket.params, list(bucket.direction()), alpha=-_rate(bucket))
+            direction = list(bucket.direction())
+            if bucket.skip is not None:
+                torch._foreach_mul_(direction, bucket.unless_skipped(1, 0))
+            torch._foreach_add_(bucket.params, direction, alpha=-_rate(bucket))
 
 
 def _rate(bucket: Bucket) -> float:

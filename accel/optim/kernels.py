@@ -7,6 +7,7 @@ import torch
 
 from accel.backends import apex, deepspeed
 from accel.backends.base import Accelerator
+from accel.backends.optimizer_kernels import optimizer_kernel
 from accel.errors import SettingsError
 from accel.optim.adam import Adam
 from accel.optim.bert_adam import BertAdam
@@ -72,15 +73,16 @@ def _build(
     options: dict[str, Any] = {"lr": settings.lr, "betas": tuple(settings.betas), "eps": settings.eps}
     if rule == "bert-adam":
         return BertAdam(groups, **options)
-    if kernel == "torch-fused":
+    library = optimizer_kernel(kernel).library
+    if library == "torch":
         return (torch.optim.AdamW if rule == "adamw" else torch.optim.Adam)(groups, fused=True, **options)
     options["bias_correction"] = settings.bias_correction
     if rule == "lamb":
         options.update(min_coeff=settings.min_coeff, max_coeff=settings.max_coeff)
-    if kernel == "multi-tensor":
+    if library == "accel":
         return Lamb(groups, **options) if rule == "lamb" else Adam(groups, rule == "adamw", **options)
-    if kernel == "apex-fused":
+    if library == "apex":
         return apex.fused_optimizer(rule, groups, **options)
-    if kernel in ("deepspeed-fused", "deepspeed-cpu"):
+    if library == "deepspeed":
         return deepspeed.fused_optimizer(kernel, rule, groups, hw.device_type, **options)
     return hw.fused_optimizer(kernel, groups, rule=rule, **options)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from accel.backends import accelerator_for
 from accel.errors import SettingsError
+from accel.ops.dispatch import kernel_for
 from accel.optim.moments import Bucket, MomentOptimizer
 from accel.optim.norms import squared_norms
 
@@ -52,7 +52,7 @@ class Lamb(MomentOptimizer):
 
 def _direction(bucket: Bucket) -> tuple[Callable[[Tensor, float], None], Tensor]:
     """Advance the moments. Return `move(trust, rate)`, and a row of (|p|², |u|²) for each tensor."""
-    if kernel := accelerator_for(bucket.params[0].device).kernel("lamb_direction"):
+    if bucket.skip is None and (kernel := kernel_for("lamb_direction", bucket.params[0])):
         options = (bucket.options[name] for name in ("betas", "eps", "weight_decay"))
         fused = kernel(bucket.params, bucket.grads, bucket.first, bucket.second, *options)
         if fused is not NotImplemented:
@@ -71,5 +71,7 @@ def _trust_and_rate(bucket: Bucket, squares: Tensor) -> tuple[Tensor, float]:
     weight_norms, direction_norms = squares.sqrt().unbind(1)
     trust = (weight_norms / direction_norms).clamp(options["min_coeff"], options["max_coeff"])
     trust = trust.masked_fill((weight_norms == 0) | (direction_norms == 0), 1)
+    if bucket.skip is not None:
+        trust = trust.masked_fill(bucket.skip, 0)
     first_correction, second_correction = bucket.bias_corrections()
     return trust, options["lr"] * math.sqrt(second_correction) / first_correction

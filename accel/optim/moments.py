@@ -9,11 +9,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from accel.backends.sizes import UPDATE_BUCKET
 from accel.errors import SettingsError
 from accel.optim.norms import SumOverShards
-
-# Multi-tensor operations make temporaries as large as their inputs; this bounds them.
-_BUCKET_ELEMENTS = 2**24
 
 
 @dataclass
@@ -22,16 +20,30 @@ class Bucket:
 
     options: dict[str, Any]
     step: int
+    # A 0-d boolean on the device. Where it is true, the step must change nothing.
+    skip: Tensor | None = None
     params: list[Tensor] = field(default_factory=list)
     grads: list[Tensor] = field(default_factory=list)
     first: list[Tensor] = field(default_factory=list)
     second: list[Tensor] = field(default_factory=list)
     elements: int = 0
 
+    def unless_skipped(self, value: float, otherwise: float) -> Any:
+        """`value`, or a 0-d tensor that holds `otherwise` if the device skips the step."""
+        if self.skip is None:
+            return value
+        return self.skip.new_full((), value, dtype=torch.float32).masked_fill_(self.skip, otherwise)
+
     def advance_moments(self, grads: Sequence[Tensor]) -> None:
         beta1, beta2 = self.options["betas"]
-        torch._foreach_lerp_(self.first, list(grads), 1 - beta1)
-        torch._foreach_mul_(self.second, beta2)
+        if self.skip is None:
+            torch._foreach_lerp_(self.first, list(grads), 1 - beta1)
+        else:
+            for grad in grads:
+                grad.masked_fill_(self.skip, 0)
+            torch._foreach_mul_(self.first, self.unless_skipped(beta1, 1))
+            torch._foreach_add_(self.first, list(grads), alpha=1 - beta1)
+        torch._foreach_mul_(self.second, self.unless_skipped(beta2, 1))
         torch._foreach_addcmul_(self.second, list(grads), list(grads), 1 - beta2)
 
     def direction(self) -> Sequence[Tensor]:
@@ -53,6 +65,8 @@ class Bucket:
 class MomentOptimizer(torch.optim.Optimizer, ABC):
     # An engine sets this when the parameters are shards of larger tensors.
     sum_over_shards: SumOverShards | None = None
+    # An engine sets this for a step that the device may skip. See `Bucket.skip`.
+    skip: Tensor | None = None
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         for name in ("lr", "eps", "weight_decay"):
@@ -91,12 +105,12 @@ class MomentOptimizer(torch.optim.Optimizer, ABC):
                     state.update(step=0, exp_avg=torch.zeros_like(param), exp_avg_sq=torch.zeros_like(param))
                 state["step"] += 1
                 kind = (state["step"], param.device, param.dtype)
-                bucket = filling.setdefault(kind, Bucket(group, state["step"]))
+                bucket = filling.setdefault(kind, Bucket(group, state["step"], self.skip))
                 bucket.params.append(param)
                 bucket.grads.append(param.grad.to_dense())
                 bucket.first.append(state["exp_avg"])
                 bucket.second.append(state["exp_avg_sq"])
                 bucket.elements += param.numel()
-                if bucket.elements >= _BUCKET_ELEMENTS:
+                if bucket.elements >= UPDATE_BUCKET:
                     yield filling.pop(kind)
             yield from filling.values()

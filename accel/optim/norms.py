@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from accel.backends import accelerator_for
+from accel.ops.dispatch import kernel_for
 
 # Given this rank's parameters and a row of sums for each, returns the sums over all shards. Collective.
 SumOverShards = Callable[[Sequence[Tensor], Tensor], Tensor]
@@ -14,7 +14,7 @@ SumOverShards = Callable[[Sequence[Tensor], Tensor], Tensor]
 def squared_norms(tensors: Sequence[Tensor]) -> Tensor:
     if not tensors:
         return torch.zeros(0)
-    kernel = accelerator_for(tensors[0].device).kernel("squared_norms")
+    kernel = kernel_for("squared_norms", tensors[0])
     if kernel and (squares := kernel(tensors)) is not NotImplemented:
         return squares
     if tensors[0].device.type == "cpu":

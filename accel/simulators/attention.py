@@ -1,11 +1,14 @@
 """What the vendors' attention kernels compute, on the host in fp32, over [batch, heads, length, width]."""
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from accel.simulators.operators import Driver
+from accel.simulators.rules import broken
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,60 @@ class Attention:
     @staticmethod
     def _per_key_head(gradient: Tensor, like: Tensor) -> Tensor:
         return gradient.unflatten(1, (like.shape[1], -1)).sum(2).to(like.dtype)
+
+
+@dataclass(frozen=True)
+class PackedAttention:
+    """One call over [tokens, heads, width], which holds several sequences end to end."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    q_lengths: list[int]
+    k_lengths: list[int]
+    scale: float | None
+    # The bias of a sequence with so many queries and keys.
+    bias: Callable[[int, int], Tensor | None]
+    dropout: float = 0.0
+    seed: int = 0
+
+    def forward(self) -> tuple[Tensor, Tensor]:
+        """The output, and the logarithm of each query's sum of exponentials as [heads, tokens]."""
+        outputs, log_sums = zip(*(call.forward() for call in self._calls()), strict=True)
+        return _joined(outputs), torch.cat(log_sums, 2)[0]
+
+    def backward(self, grad: Tensor) -> tuple[Tensor, ...]:
+        """The gradients of q, k and v."""
+        pairs = zip(self._calls(), _sequences(grad, self.q_lengths), strict=True)
+        return tuple(map(_joined, zip(*(call.backward(part)[:3] for call, part in pairs), strict=True)))
+
+    def _calls(self) -> Iterator[Attention]:
+        keys, values = (_sequences(part, self.k_lengths) for part in (self.k, self.v))
+        for number, (q, k, v) in enumerate(
+            zip(_sequences(self.q, self.q_lengths), keys, values, strict=True)
+        ):
+            bias = self.bias(q.shape[2], k.shape[2])
+            yield Attention(q, k, v, self.scale, bias, self.dropout, self.seed + number)
+
+
+def _sequences(tokens: Tensor, lengths: list[int]) -> Sequence[Tensor]:
+    return tokens.transpose(0, 1)[None].split(lengths, 2)
+
+
+def _joined(sequences: Sequence[Tensor]) -> Tensor:
+    return torch.cat([sequence[0].transpose(0, 1) for sequence in sequences])
+
+
+def lengths_from(ends: Sequence[int], tokens: int, name: str) -> list[int]:
+    """The lengths whose running totals are `ends`. With wrong ones a card reads arbitrary memory."""
+    lengths = [end - start for start, end in pairwise([0, *ends])]
+    if not lengths or min(lengths) < 0 or ends[-1] != tokens:
+        raise broken(
+            "attention",
+            f"{name} must be the running totals of the sequences' lengths, ending at the {tokens} tokens, "
+            f"not {list(ends[:8])}{' and so on' if ends[8:] else ''}.",
+        )
+    return lengths
 
 
 def dropout_seed(driver: Driver) -> int:

@@ -63,4 +63,5 @@ def is_plumbing(path: str) -> bool:
     files = (getattr(sys.modules.get(package), "__file__", None) for package in _VENDORS_PACKAGES)
     folders += [Path(file).parent for file in files if file]
     generated = path.startswith("<") and not path.startswith(("<stdin", "<ipython"))
-    return generated or path.startswith(tuple(f"{folder}/" for folder in folders))
+    runs_the_script = path == str(_ACCEL / "processes.py")
+    return generated or runs_the_script or path.startswith(tuple(f"{folder}/" for folder in folders))

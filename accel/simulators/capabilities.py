@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from accel.backends.capabilities import Capabilities
+from accel.backends.optimizer_kernels import optimizer_kernel
 
 
 def simulated(real: Capabilities, software: str, unsupported_engines: Mapping[str, str]) -> Capabilities:
@@ -17,7 +18,7 @@ def simulated(real: Capabilities, software: str, unsupported_engines: Mapping[st
         tf32=False,
         # Those of apex and DeepSpeed are compiled for the card.
         optimizer_kernels=tuple(
-            name for name in real.optimizer_kernels if name in ("torch-fused", "npu-fused")
+            name for name in real.optimizer_kernels if optimizer_kernel(name).library in ("torch", "backend")
         ),
         unsupported_engines={"apex-ddp": "apex's kernels are compiled for a real GPU", **unsupported_engines},
         shared_device=True,

@@ -308,10 +308,14 @@ def is_view(qualified: str) -> bool:
     return alias is not None and not alias.is_write
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, (list, tuple)):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
+def tensors_in(value: object) -> list[Tensor]:
+    """The tensors in `value`, at any depth of lists, tuples and dicts."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, (list, tuple, dict)):
+        items = value.values() if isinstance(value, dict) else value
+        return [tensor for item in items for tensor in tensors_in(item)]
+    return []
 
 
 def copy_lazy_bits(source: Tensor, target: Tensor) -> Tensor:

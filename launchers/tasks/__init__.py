@@ -1,7 +1,8 @@
 """What a run learns: each task turns a dataset into batches, a loss and final figures."""
 
+from accel.errors import SettingsError
 from accel.launchers.data.dataset import Dataset
-from accel.launchers.tasks.base import Task
+from accel.launchers.tasks.base import LossFunction, Task
 from accel.launchers.tasks.chat import Chat
 from accel.launchers.tasks.labelled import Classify, Regress
 from accel.launchers.tasks.lm import NextToken
@@ -21,5 +22,22 @@ _TASKS: dict[str, type[Task]] = {
 }
 
 
-def build_task(data: Dataset, seq_len: int, seed: int) -> Task:
-    return _TASKS[data.task](data, seq_len, seed)
+def build_task(
+    data: Dataset,
+    seq_len: int,
+    seed: int,
+    *,
+    separate_documents: bool = False,
+    loss_fn: LossFunction | None = None,
+) -> Task:
+    """`loss_fn` takes the place of `model(**batch)`, for a model that is called in another way."""
+    if separate_documents and data.task != "lm":
+        raise SettingsError(
+            f"--separate-documents is for the task lm, whose rows are cut from running text, and not for "
+            f"{data.task}. Leave it out."
+        )
+    task = (
+        NextToken(data, seq_len, seed, True) if separate_documents else _TASKS[data.task](data, seq_len, seed)
+    )
+    task.call_model = loss_fn
+    return task

@@ -20,6 +20,7 @@ WIDTH_STEP = 8  # of padded rows: few distinct shapes, for compilers and tensor 
 Batch = dict[str, torch.Tensor]
 Arrays = dict[str, np.ndarray]
 Numbers = range | np.ndarray
+LossFunction = Callable[[torch.nn.Module, Batch], dict[str, torch.Tensor]]
 Watch = Callable[[int], None]
 
 
@@ -31,6 +32,7 @@ class Task(ABC):
     def __init__(self, data: Dataset, seq_len: int, seed: int) -> None:
         self.data, self.seq_len, self.seed = data, seq_len, seed
         self.notes: list[str] = []
+        self.call_model: LossFunction | None = None
 
     @abstractmethod
     def size(self, part: str) -> int:
@@ -60,7 +62,7 @@ class Task(ABC):
         return map(_tensors, self._in_batches(part, numbers, rows, watch))
 
     def loss_fn(self, model: torch.nn.Module, batch: Batch) -> dict[str, torch.Tensor]:
-        return model(**batch)
+        return self.call_model(model, batch) if self.call_model else model(**batch)
 
     def count(self, batch: Batch) -> int:
         """How many items the loss is a mean over."""

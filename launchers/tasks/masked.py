@@ -10,8 +10,8 @@ from accel.launchers.data.tokenizer import Tokenizer
 from accel.launchers.tasks.base import IGNORE, Arrays, Batch, Numbers, Task, Watch, frame, perplexity
 from accel.launchers.tasks.randomness import below, uniform
 from accel.launchers.tasks.windows import Windows
+from accel.plan.shape import MASKED_SHARE
 
-MASKED_SHARE = 0.15
 _SENTENCE_ENDS = (".", "!", "?", "\n", "。", "！", "？")
 
 

@@ -10,7 +10,7 @@ from accel.launchers.training.checkpoints import Checkpoints, Progress
 from accel.launchers.training.health import Fuse, all_skipped, has_diverged, not_finite
 from accel.launchers.training.metrics import EVALUATION_STOPPED, Row
 from accel.launchers.training.monitor import Monitor
-from accel.launchers.training.steps import take_step
+from accel.launchers.training.steps import Prefetcher, take_step
 from accel.launchers.training.stopping import StopRequest
 from accel.parallel import world
 from accel.plan.settings import Settings
@@ -40,10 +40,12 @@ class Loop:
         assert settings.batch
         first, last, fuse = engine.steps + 1, last_step(settings), Fuse(settings)
         on_host = engine.hw.capabilities.host_memory
+        # On the host, a second thread would only take a core from the step.
+        batches = Prefetcher(self.task, ahead=not on_host)
 
         for step in range(first, last + 1):
             with monitor.heart.timed(not (settings.compile and step == first)):
-                take_step(engine, self.task, self.position, monitor)
+                take_step(engine, batches, self.position, monitor)
             self.position += settings.batch
 
             # Clocks and signals differ between ranks, so the ranks vote. The vote never involves the device.

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from accel.backends.transfers import upload
 from accel.engines.base import Engine
+from accel.engines.optimizers.verdict import Verdict
 from accel.launchers.processes.heartbeat import Heartbeat
 from accel.launchers.terminal import warning_line
 from accel.launchers.trackers import Trackers
@@ -34,7 +36,7 @@ class Monitor:
         self.health, self.heart = health, heart
         self._engine, self._log, self._trackers = engine, log, trackers
         self._speaks = engine.rank == 0
-        self._unread: list[tuple[Row, Tensor, Tensor, int]] = []
+        self._unread: list[tuple[Row, Tensor, Tensor, int, Verdict]] = []
         self._read_at = self._printed_at = time.perf_counter()
         self._seconds: dict[str, float] = defaultdict(float)
         # A bar with no terminal draws nothing, but still formats the lines of a log.
@@ -53,22 +55,22 @@ class Monitor:
         row: Row = {"step": self._engine.steps, "loss": None, "lr": last.lr}
         if last.loss_scale is not None:
             row["loss_scale"] = last.loss_scale
-        if last.skipped:
-            row["skipped"] = True
         # With the optimizer offloaded, the norm is on the host.
-        self._unread.append((row, loss, last.grad_norm.to(loss.device), tokens))
+        self._unread.append((row, loss, upload(last.grad_norm, loss.device), tokens, last.verdict))
 
     def wants_to_read(self) -> bool:
         return time.perf_counter() - self._read_at >= _SECONDS_BETWEEN_READS
 
     def read(self) -> list[Row]:
         """Wait for the steps launched so far, and return their rows."""
-        rows, losses, norms, tokens = zip(*self._unread, strict=True)
+        rows, losses, norms, tokens, verdicts = zip(*self._unread, strict=True)
         figures = torch.stack([*losses, *norms]).tolist()
         self._unread = []
         now = time.perf_counter()
         rate, self._read_at = sum(tokens) / (now - self._read_at), now
         for index, row in enumerate(rows):
+            if verdicts[index].wait():
+                row["skipped"] = True
             row |= {
                 "loss": figures[index],
                 "grad_norm": figures[len(rows) + index],

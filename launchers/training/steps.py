@@ -1,5 +1,7 @@
 """One update from the next rows of a task."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
+
 import torch
 from torch import Tensor
 
@@ -14,8 +16,25 @@ from accel.launchers.training.monitor import Monitor
 _WHOLE_TOKENS, _WHOLE_PARTS = 2**22, 2**12
 
 
-def take_step(engine: Engine, task: Task, position: int, monitor: Monitor) -> None:
-    settings = engine.plan.settings
+class Prefetcher:
+    """Makes the next training batch in a thread, while the host launches the current step."""
+
+    def __init__(self, task: Task, ahead: bool) -> None:
+        self.task = task
+        self._thread = ThreadPoolExecutor(1, "accel-prefetch") if ahead else None
+        self._next: dict[tuple[int, int], Future[Batch]] = {}
+
+    def batch(self, position: int, rows: int) -> Batch:
+        ready = self._next.pop((position, rows), None)
+        batch = ready.result() if ready else self.task.train_batch(position, rows)
+        if self._thread:
+            following = position + rows, rows
+            self._next = {following: self._thread.submit(self.task.train_batch, *following)}
+        return batch
+
+
+def take_step(engine: Engine, batches: Prefetcher, position: int, monitor: Monitor) -> None:
+    settings, task = engine.plan.settings, batches.task
     assert settings.batch and settings.accumulation
 
     def loss_fn(model: torch.nn.Module, rows: Batch) -> dict[str, Tensor]:
@@ -27,7 +46,7 @@ def take_step(engine: Engine, task: Task, position: int, monitor: Monitor) -> No
     if is_large and settings.accumulation > 1 and settings.pipeline == 1:
         return _step_in_parts(engine, task, range(position, position + settings.batch), monitor)
     with monitor.timing("data"):
-        batch = task.train_batch(position, settings.batch)
+        batch = batches.batch(position, settings.batch)
         rows = engine.shard(batch)
     monitor.add(engine.train_step(rows, loss_fn, count=task.count), task.tokens(batch))
 

@@ -43,7 +43,7 @@ MISTAKES = [
     ("attention", lambda x: attend(x, pse=x.half())),
     ("dtype", lambda x: torch.ones(2, dtype=torch.complex64).to(x.device)[x.long()]),
     ("fused-operator", lambda x: npu_swiglu(x.long())),
-    ("not-simulated", lambda x: attend(x, input_layout="TND")),
+    ("attention", lambda x: attend(x, input_layout="TND")),
 ]
 
 

@@ -1,29 +1,33 @@
 """Huawei Ascend cards, through torch_npu."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from accel.backends import kernel_checks
+from accel.backends.attention_routes import outside_graphs
 from accel.backends.autoload import SIMULATED_ORIGIN
 from accel.backends.base import Accelerator
-from accel.backends.capabilities import Capabilities
+from accel.backends.cards import npu_capabilities
 from accel.backends.npu.attention import FusedAttention
 from accel.backends.npu.kernels import KERNELS
 from accel.backends.npu.optimizer import FlatAdam
 from accel.backends.npu.scaler import scaler_class
+from accel.backends.packing import Lengths
 from accel.backends.selection import NoSuchHardware
 from accel.errors import BackendError
 from accel.masks import Mask
 
 _DRIVER = Path("/dev/davinci_manager")
-_NO_FUSED_ADAM = "torch_npu has a kernel only for torch's fused AdamW, and would run Adam on the host"
 
 
 def _import_vendor() -> Any:
@@ -62,24 +66,11 @@ class NpuAccelerator(Accelerator):
     def _read_card(self) -> None:
         # Names mislead: "Ascend910B" is of the first generation and "Ascend910B1" of the second.
         self._second_generation = second = bool(self._npu.is_bf16_supported())
-        dtypes = frozenset({"fp32", "fp16", "bf16"} if second else {"fp32", "fp16"})
-        self.capabilities = Capabilities(
-            hardware=self._npu.get_device_name(),
-            dtypes=dtypes,
-            native_bf16=second,
-            native_fp16=True,
-            tf32=second,
-            mask_format="bool-hide",
-            collective_backend="hccl",
-            collective_dtypes=dtypes,
-            visible_devices_variable="ASCEND_RT_VISIBLE_DEVICES",
+        self.capabilities = replace(
+            npu_capabilities(self._npu.get_device_name(), bf16=second),
             overflow="inf" if self._npu.utils.is_support_inf_nan() else "saturate",
-            fused_kernels=frozenset(KERNELS if second else {"rms_norm"}),
-            # torch_npu runs torch's fused AdamW on second-generation cards, with no second copy of gradients.
-            optimizer_kernels=("torch-fused", "npu-fused") if second else ("npu-fused",),
-            unsupported_optimizers={"torch-fused adam": _NO_FUSED_ADAM},
-            pinned_memory=True,
         )
+        kernel_checks.forget(self)
 
     def device_count(self) -> int:
         return self._npu.device_count()
@@ -119,6 +110,7 @@ class NpuAccelerator(Accelerator):
 
     def set_compile_mode(self, jit_compile: bool = True) -> None:
         self._npu.set_compile_mode(jit_compile=jit_compile)
+        kernel_checks.forget(self)
 
     def set_tf32(self, enabled: bool) -> None:
         """Ascend's name for the format is HF32."""
@@ -141,6 +133,27 @@ class NpuAccelerator(Accelerator):
         if kernel != "npu-fused":
             return super().fused_optimizer(kernel, groups, **options)
         return FlatAdam(self._vendor, groups, **options)
+
+    def _stream_module(self) -> ModuleType:
+        return self._npu
+
+    def _attend_packed(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        lengths: Lengths,
+        key_lengths: Lengths,
+        causal: bool,
+        scale: float,
+        dropout: float,
+    ) -> Tensor:
+        if not self._second_generation:
+            return NotImplemented
+        # The operator takes the lengths as Python numbers.
+        return outside_graphs(self._fused_attention.packed)(
+            q, k, v, lengths, key_lengths, causal, scale, dropout
+        )
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, dropout: float) -> Tensor:
         if (wider := v.shape[3] - k.shape[3]) > 0:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +11,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from accel.backends.base import Accelerator
+from accel.backends.kernel_checks import kernels_enabled
+from accel.backends.transfers import upload
 from accel.engines.optimizers import binding
-from accel.engines.optimizers.rates import Rates
+from accel.engines.optimizers.rates import Rates, steps_by_itself
+from accel.engines.optimizers.verdict import Verdict
 from accel.errors import SettingsError
 from accel.optim.kernels import build_optimizer, counts_steps_by_group
 from accel.optim.moments import MomentOptimizer
 from accel.optim.norms import squared_norms
+from accel.optim.skipping import can_skip_on_device, step_unless
 from accel.parallel import world
 from accel.parallel.pieces import Piece
 from accel.parallel.state import ModelState
@@ -27,12 +32,19 @@ log = logging.getLogger("accel")
 
 @dataclass(frozen=True)
 class StepReport:
-    # The first parameter group's.
+    """What one step did. Reading `skipped` may wait for the device to finish that step."""
+
+    # The first parameter group's learning rate.
     lr: float
     # Before clipping. None where nothing needed it: no clipping, no loss scale and nobody watching.
     grad_norm: Tensor | None
-    skipped: bool
+    verdict: Verdict
     loss_scale: float | None
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the weights, the optimizer and the schedule were left as they were."""
+        return self.verdict.wait()
 
 
 def options_of(group: dict[str, Any]) -> dict[str, Any]:
@@ -51,7 +63,9 @@ class Updater:
     ) -> None:
         """`sharded` says that no rank has all the masters."""
         self.settings = settings = plan.settings
-        self.updates = 0
+        # The updates that are known to have been made, and the steps since then.
+        self._updates = 0
+        self._unsettled: list[Verdict] = []
         self.always_measure_norm = False
         # Whether a step's gradients are being added up, used by the optimizer, or thrown away.
         self.accumulating = self.stepping = self.dropping = False
@@ -69,9 +83,9 @@ class Updater:
 
         own = binding.scripts_own(settings.optimizer)
         self.is_scripts_own = bool(own)
-        self._rate_was_given = plan.rate_was_given
+        self._lr_was_given = plan.lr_was_given
         self.optimizers = own or [self._build(self.pieces)]
-        if plan.rate_was_given:
+        if plan.lr_was_given:
             for group in self.groups:
                 group["lr"] = settings.lr
         self.first_options = [options_of(group) for group in self.groups]
@@ -82,12 +96,69 @@ class Updater:
             self.notes = world.together(
                 lambda: binding.check_can_shard(self.optimizers[0], shapes, self._device)
             )[0]
+        self._schedule = plan.schedule
         self.rates = Rates(self.optimizers, plan.schedule, scheduler)
         self._has_warned = False
         for optimizer in self.optimizers:
             if isinstance(optimizer, MomentOptimizer):
                 optimizer.sum_over_shards = self._sum_over_shards if sharded else None
             binding.claim(optimizer, self)
+        self._has_events = self._device.type != "cpu" and hw.event() is not None
+
+    @property
+    def updates(self) -> int:
+        """The steps that were not skipped. It may wait for the device."""
+        self.settle()
+        return self._updates
+
+    @updates.setter
+    def updates(self, count: int) -> None:
+        self.settle()
+        self._updates = count
+
+    @property
+    def _next_update(self) -> int:
+        """Its number, unless the device has skipped a step that the host has not heard of."""
+        return self._updates + sum(not verdict.known for verdict in self._unsettled) + 1
+
+    def settle(self) -> None:
+        """Wait until the optimizer's counts and the schedule allow for every skipped step."""
+        for verdict in self._unsettled:
+            verdict.wait()
+        self._poll()
+
+    def _poll(self) -> None:
+        for verdict in self._unsettled:
+            verdict.poll()
+        self._updates += sum(verdict.known is False for verdict in self._unsettled)
+        self._unsettled = [verdict for verdict in self._unsettled if verdict.known is None]
+
+    def end_step(self, report: StepReport) -> None:
+        """Step the schedulers, unless the step was skipped. It does not wait for the device."""
+        self._poll()
+        if report.verdict.known is None and self.rates.schedulers:
+            report.verdict.if_skipped(self._advance_revocably(), before_next_update=True)
+        elif not report.verdict.known:
+            self.rates.advance()
+
+    def _advance_revocably(self) -> Callable[[], None]:
+        """Step the schedulers. Returns what takes that back."""
+        rates, groups = self.rates, self.groups
+        states, before = deepcopy(rates.state()), deepcopy([options_of(group) for group in groups])
+        rates.advance()
+        after = deepcopy([options_of(group) for group in groups])
+
+        def take_back() -> None:
+            # A scheduler that the script steps by itself has not moved here.
+            stepped = map(steps_by_itself, rates.schedulers)
+            rates.restore(
+                [old if own else now for old, now, own in zip(states, rates.state(), stepped, strict=True)]
+            )
+            for group, old, new in zip(groups, before, after, strict=True):
+                # What the script has written since then stays.
+                group.update({key: old[key] for key in old if group[key] == new[key] != old[key]})
+
+        return take_back
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -112,7 +183,7 @@ class Updater:
 
     def _add_group(self, group: dict[str, Any]) -> None:
         (optimizer,) = self.optimizers
-        if self._rate_was_given:
+        if self._lr_was_given:
             group["lr"] = self.settings.lr
         if options_of(group) in self.first_options and not counts_steps_by_group(optimizer):
             known = optimizer.param_groups[self.first_options.index(options_of(group))]
@@ -165,8 +236,10 @@ class Updater:
         self._bind_new_groups()
         self.rates.check_not_stepped_twice()
         if world.size() > 1 and not isinstance(self.settings.optimizer, str):
-            rates = [row[0] for row in world.gather_numbers(self.rates.first(self.updates + 1))]
-            if len(set(rates)) > 1:
+            update = self._next_update
+            rates, updates = zip(*world.gather_numbers(self.rates.first(update), update), strict=True)
+            # One rank may hear of a skipped step before another does.
+            if len(set(rates)) > 1 and len(set(updates)) == 1:
                 raise SettingsError(
                     f"The ranks have different learning rates, from {min(rates):g} to {max(rates):g}. Give a "
                     "scheduler the same value on every rank, such as a mean from engine.eval_step."
@@ -175,21 +248,31 @@ class Updater:
     @torch.no_grad()
     def update(self, divisor: float = 1.0) -> StepReport:
         """Step from the masters' gradients, each `divisor` times too large, and clear them. Collective."""
+        for verdict in self._unsettled:
+            # The device has a whole forward and backward pass queued behind that step, so it stays busy.
+            if verdict.blocks_next_update or not self._schedule.is_flat:
+                verdict.wait()
+        self._poll()
         if self.dropping:
             self._clear_gradients()
             return self.idle()
-        live = self._live_pieces()
-        clip = self.settings.clip
-        norm = None
+        with kernels_enabled(self.settings.kernels):
+            return self._clip_and_step(self._live_pieces(), divisor)
+
+    def _clip_and_step(self, live: list[Piece], divisor: float) -> StepReport:
+        clip, capabilities = self.settings.clip, self._hw.capabilities
+        norm, verdict = None, Verdict(False)
         if self.checks_gradients:
             squared = self._squared_norm(live)
             if self.scaler:
                 divisor *= self.scaler.scale
-                # Hardware that saturates leaves no inf to spread, so the ranks compare notes.
+                # A 910A clamps fp16 instead of producing inf, so each rank must report its own overflow.
                 if world.any_rank(self.scaler.overflowed(squared)):
-                    return self._finish(torch.full_like(squared, torch.inf), skipped=True)
+                    return self._finish(torch.full_like(squared, torch.inf), Verdict(True))
+            elif self._has_events and all(can_skip_on_device(one, capabilities) for one in self.optimizers):
+                verdict = Verdict.on_device(~squared.isfinite(), self._hw)
             elif not squared.isfinite():
-                return self._finish(squared, skipped=True)
+                return self._finish(squared, Verdict(True))
             norm = squared.sqrt() / divisor
         if clip and norm is not None:
             self._divide(live, ((norm + 1e-6) / clip).clamp(min=1) * divisor)
@@ -197,12 +280,15 @@ class Updater:
             self._divide(live, torch.full((), divisor, device=self._device))
         self.stepping = True
         try:
-            with self.rates.scheduled(self.updates + 1):
+            with self.rates.scheduled(self._next_update):
                 for optimizer in self.optimizers:
-                    optimizer.step()
+                    if verdict.flag is None:
+                        optimizer.step()
+                    elif undo := step_unless(verdict.flag, optimizer, capabilities):
+                        verdict.if_skipped(undo, before_next_update=True)
         finally:
             self.stepping = False
-        return self._finish(norm, skipped=False)
+        return self._finish(norm, verdict)
 
     def _live_pieces(self) -> list[Piece]:
         live = []
@@ -231,22 +317,21 @@ class Updater:
         infinite = torch.full((), torch.inf, device=self._device)
         if self.scaler:
             self.scaler.overflowed(infinite)
-        return self._finish(infinite, skipped=True)
+        return self._finish(infinite, Verdict(True))
 
     def idle(self) -> StepReport:
         """The report of a step that had nothing to learn from."""
-        return self._report(torch.zeros(()), skipped=True)
+        return self._report(torch.zeros(()), Verdict(True))
 
-    def _report(self, norm: Tensor | None, skipped: bool) -> StepReport:
-        return StepReport(
-            self.rates.first(self.updates + 1), norm, skipped, self.scaler.scale if self.scaler else None
-        )
+    def _report(self, norm: Tensor | None, verdict: Verdict) -> StepReport:
+        scale = self.scaler.scale if self.scaler else None
+        return StepReport(self.rates.first(self._next_update), norm, verdict, scale)
 
-    def _finish(self, norm: Tensor | None, skipped: bool) -> StepReport:
-        report = self._report(norm, skipped)
-        self.updates += not skipped
+    def _finish(self, norm: Tensor | None, verdict: Verdict) -> StepReport:
+        report = self._report(norm, verdict)
+        self._unsettled.append(verdict)
         if self.scaler:
-            self.scaler.update(skipped)
+            self.scaler.update(bool(verdict.known))
         self._clear_gradients()
         vars(self.optimizers[0]).pop("grad_scale", None)
         return report
@@ -257,7 +342,8 @@ class Updater:
 
     def _squared_norm(self, live: list[Piece]) -> Tensor:
         grads = [piece.master.grad for piece in live if piece.primary or not self._sharded]
-        squared = squared_norms([grad for grad in grads if grad is not None]).sum().to(self._device)
+        squared = squared_norms([grad for grad in grads if grad is not None]).sum()
+        squared = upload(squared, self._device)
         return world.sum_over_ranks(squared) if self._sharded else squared
 
     def _divide(self, live: list[Piece], divisor: Tensor) -> None:
@@ -272,10 +358,8 @@ class Updater:
     def _sum_over_shards(self, masters: Sequence[Tensor], sums: Tensor) -> Tensor:
         pieces = [self._by_master[id(master)] for master in masters]
         places = [(self._rows[piece.name], piece.primary) for piece in pieces]
-        rows = torch.tensor([row for row, _ in places], dtype=torch.long).to(self._device, non_blocking=True)
-        primary = torch.tensor([own for _, own in places], dtype=torch.float).to(
-            self._device, non_blocking=True
-        )
+        rows = upload(torch.tensor([row for row, _ in places], dtype=torch.long), self._device)
+        primary = upload(torch.tensor([own for _, own in places], dtype=torch.float), self._device)
         table = torch.zeros(len(self._rows), sums.shape[1], device=self._device)
-        table[rows] = sums.to(self._device) * primary[:, None]
+        table[rows] = upload(sums, self._device) * primary[:, None]
         return world.sum_over_ranks(table)[rows]

@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
 
+from accel.backends import kernel_checks
 from accel.backends.base import Accelerator
 from accel.data.randomness import host_state_kept, seed_host
 from accel.rehearsal.watching.frames import Args, Kwargs, tensors_in
@@ -38,6 +39,7 @@ class Draws:
         self._local_seed: int | None = None
         # For a script that sets no seed.
         seed_host(0)
+        kernel_checks.POLICY.portable_dropout = True
         attention.dropout_seed = lambda driver: _new_seed(None)
         if hw.device_type == "cpu":
             # Seeding a card leaves the host's generator alone, so it must here too.

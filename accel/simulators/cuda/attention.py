@@ -5,38 +5,69 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from accel.simulators import attention, rules
-from accel.simulators.attention import Attention, distance_ahead, hide
+from accel.simulators.attention import Attention, PackedAttention, distance_ahead, hide
+from accel.simulators.cuda import varlen
 from accel.simulators.operators import Driver
 
 _NO_MASK, _TOP_LEFT, _BOTTOM_RIGHT = 0, 1, 2
 # The efficient kernel pads each row of log-sums to a multiple of this.
 _ALIGNMENT = 32
-_UNSIMULATED = (
-    *("cum_seq_q", "cu_seqlens_q", "seqused_k", "seqlen_k", "alibi_slopes", "block_table"),
-    *("window_size", "window_size_left"),
-)
+_UNSIMULATED = ("seqused_k", "seqlen_k", "alibi_slopes", "block_table", "window_size", "window_size_left")
+
+
+def _refuse_unsimulated(options: dict[str, Any]) -> None:
+    for name in _UNSIMULATED:
+        given = options.get(name)
+        if given.numel() if isinstance(given, Tensor) else given not in (None, -1):
+            raise rules.not_simulated(f"Attention with {name}")
+
+
+def _causal_bias(causal: int, bias: Tensor | None, q_len: int, k_len: int) -> Tensor | None:
+    return hide(distance_ahead(q_len, k_len, causal == _BOTTOM_RIGHT) > 0, bias) if causal else bias
 
 
 def _call(
     qkv: Sequence[Tensor], bias: Tensor | None, causal: int, seed: int, options: dict[str, Any]
 ) -> Attention:
     query, key, value = qkv
-    for name in _UNSIMULATED:
-        given = options.get(name)
-        if given.numel() if isinstance(given, Tensor) else given not in (None, -1):
-            raise rules.not_simulated(f"Attention with {name}")
-    if causal:
-        bias = hide(distance_ahead(query.shape[2], key.shape[2], causal == _BOTTOM_RIGHT) > 0, bias)
+    _refuse_unsimulated(options)
+    if _is_given(options.get("cum_seq_q")):
+        raise rules.not_simulated("cuDNN's attention over packed rows")
+    bias = _causal_bias(causal, bias, query.shape[2], key.shape[2])
     return Attention(query, key, value, options["scale"], bias, options["dropout_p"], seed)
+
+
+def _is_given(offsets: Tensor | None) -> bool:
+    return offsets is not None and offsets.numel() > 0
+
+
+def _packed_flash(
+    qkv: Sequence[Tensor], is_causal: bool, seed: int, options: dict[str, Any]
+) -> PackedAttention:
+    _refuse_unsimulated(options)
+    lengths = varlen.check_flash(*qkv, options)
+    causal = _BOTTOM_RIGHT if is_causal or options.get("window_size_right") == 0 else _NO_MASK
+    bias = partial(_causal_bias, causal, None)
+    return PackedAttention(
+        qkv[0], qkv[1], qkv[2], *lengths, options["scale"], bias, options["dropout_p"], seed
+    )
+
+
+def _packed_efficient(qkv: Sequence[Tensor], bias: Tensor | None, options: dict[str, Any]) -> PackedAttention:
+    _refuse_unsimulated(options)
+    if bias is not None or options["dropout_p"]:
+        raise rules.not_simulated("Efficient attention over packed rows with a bias or dropout")
+    lengths = varlen.check_efficient(*qkv, options)
+    causal = partial(_causal_bias, options["custom_mask_type"], None)
+    return PackedAttention(qkv[0][0], qkv[1][0], qkv[2][0], *lengths, options["scale"], causal)
 
 
 def _by_head(*tensors: Tensor) -> Any:
     """Between [batch, length, heads, width], which two of the kernels take, and heads first."""
-    if tensors[0].dim() != 4:
-        raise rules.not_simulated("Attention over packed rows")
     return [tensor.transpose(1, 2) for tensor in tensors]
 
 
@@ -54,8 +85,12 @@ def _number(value: int = 0) -> Tensor:
 
 def _flash(driver: Driver, query: Tensor, key: Tensor, value: Tensor, is_causal: bool, **options: Any) -> Any:
     seed, causal = _seed(driver, options), _BOTTOM_RIGHT if is_causal else _NO_MASK
-    out, log_sum = _call(_by_head(query, key, value), None, causal, seed, options).forward()
-    return *_by_position(out), log_sum, _number(seed).repeat(2), _number(), query.new_empty(0)
+    if _is_given(options["cum_seq_q"]):
+        out, log_sum = _packed_flash((query, key, value), is_causal, seed, options).forward()
+    else:
+        out, log_sum = _call(_by_head(query, key, value), None, causal, seed, options).forward()
+        (out,) = _by_position(out)
+    return out, log_sum, _number(seed).repeat(2), _number(), query.new_empty(0)
 
 
 def _flash_backward(
@@ -67,6 +102,8 @@ def _flash_backward(
     rng_state: Tensor,
     **options: Any,
 ) -> Any:
+    if _is_given(options["cum_seq_q"]):
+        return _packed_flash((query, key, value), is_causal, int(rng_state[0]), options).backward(grad_out)
     causal = _BOTTOM_RIGHT if is_causal else _NO_MASK
     call = _call(_by_head(query, key, value), None, causal, int(rng_state[0]), options)
     return tuple(_by_position(*call.backward(*_by_head(grad_out))[:3]))
@@ -75,11 +112,18 @@ def _flash_backward(
 def _efficient(
     driver: Driver, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, **options: Any
 ) -> Any:
+    if _is_given(options["cu_seqlens_q"]):
+        call, longest = _packed_efficient((query, key, value), bias, options), options["max_seqlen_q"]
+        out, log_sum = call.forward()
+        width = longest + -longest % _ALIGNMENT if options["compute_log_sumexp"] else 0
+        rows = [F.pad(row, (0, width - row.shape[1])) for row in log_sum.split(call.q_lengths, 1)]
+        # torch hands the backward pass 0 for a longest key that it was not told.
+        return out[None], torch.stack(rows), _number(), _number(), longest, options["max_seqlen_k"] or 0
     seed = _seed(driver, options)
     out, log_sum = _call(
         _by_head(query, key, value), bias, options["custom_mask_type"], seed, options
     ).forward()
-    log_sum = torch.nn.functional.pad(log_sum, (0, -log_sum.shape[-1] % _ALIGNMENT))
+    log_sum = F.pad(log_sum, (0, -log_sum.shape[-1] % _ALIGNMENT))
     log_sum = log_sum if options["compute_log_sumexp"] else log_sum[..., :0]
     return *_by_position(out), log_sum, _number(seed), _number(), query.shape[1], key.shape[1]
 
@@ -87,6 +131,9 @@ def _efficient(
 def _efficient_backward(
     grad_out_: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, **options: Any
 ) -> Any:
+    if _is_given(options["cu_seqlens_q"]):
+        packed = _packed_efficient((query, key, value), bias, options)
+        return *(gradient[None] for gradient in packed.backward(grad_out_[0])), None
     seed = int(options["philox_seed"])
     call = _call(_by_head(query, key, value), bias, options["custom_mask_type"], seed, options)
     *gradients, by_score = call.backward(*_by_head(grad_out_))

@@ -35,8 +35,12 @@ class SimulatedNpuAccelerator(NpuAccelerator):
             lacks = import_module("accel.simulators.npu.stand_in.install").unsupported_engines()
         else:
             software, lacks = f"the real torch_npu {self._vendor.__version__}", {}
-        # The stand-in has no allocator for pinned memory.
-        self.capabilities = replace(simulated(self.capabilities, software, lacks), pinned_memory=not reason)
+        # The stand-in has no allocator for pinned memory, and its operators are Python functions.
+        self.capabilities = replace(
+            simulated(self.capabilities, software, lacks),
+            pinned_memory=not reason,
+            traceable_kernels=not reason,
+        )
 
     def _reconfigure(self, variables: dict[str, str | None]) -> None:
         for key, value in variables.items():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from accel.simulators import attention
-from accel.simulators.attention import Attention, distance_ahead, hide
+from accel.simulators.attention import Attention, PackedAttention, distance_ahead, hide, lengths_from
 from accel.simulators.npu.kernels import check_inputs
 from accel.simulators.operators import Driver
 from accel.simulators.rules import broken, not_simulated, refuse
@@ -18,23 +18,27 @@ _CAUSAL_MASK_SIZE = 2048
 _BANDED, _TOP_LEFT, _BOTTOM_RIGHT = 0, 2, 3
 # The `inner_precise` under which a query that sees nothing gives zeros.
 _MINDS_BLIND_ROWS = 2
+# In the TND layout.
+_MAX_SEQUENCES, _MAX_TOKENS = 2048, 2**20
 # The kernel repeats each row's statistics so many times.
 _LANES = 8
 # For each layout, the order of axes that gives [batch, heads, length, width] once H is split into heads.
 _AXES = {"BNSD": (0, 1, 2, 3), "BSND": (0, 2, 1, 3), "BSH": (0, 2, 1, 3), "SBH": (1, 2, 0, 3)}
 
 
-def describe(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Attention:
+def describe(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Attention | PackedAttention:
     """`options` are the vendor's other arguments, by name."""
     layout, mode, keep_prob = options["input_layout"].upper(), options["sparse_mode"], options["keep_prob"]
     pse, mask = options["pse"], options["atten_mask"]
     check_inputs("npu_fusion_attention", "attention", query, key, value, pse, second_generation=True)
-    if layout == "TND" or mode > _BOTTOM_RIGHT or options.get("sink") is not None:
-        raise not_simulated(f"npu_fusion_attention with layout {layout}, sparse_mode {mode} or a sink")
+    if mode > _BOTTOM_RIGHT or options.get("sink") is not None:
+        raise not_simulated(f"npu_fusion_attention with sparse_mode {mode} or a sink")
     if options["padding_mask"] is not None:
         raise broken("attention-mask", "the card does not support padding_mask. Put padding into atten_mask.")
     if not 0 < keep_prob <= 1:
         raise broken("attention", f"keep_prob is the share that dropout keeps, in (0, 1], not {keep_prob}.")
+    if layout == "TND":
+        return _describe_packed(query, key, value, options)
     q, k, v = _by_head(query, key, value, options["head_num"], layout)
     bias = None if pse is None else pse.float() * options["scale"]
     if mask is not None:
@@ -45,7 +49,57 @@ def describe(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Atten
     return Attention(q, k, v, options["scale"], bias, 1 - keep_prob)
 
 
+def _describe_packed(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> PackedAttention:
+    if options["pse"] is not None:
+        raise not_simulated("npu_fusion_attention with pse in layout TND")
+    if not q.dim() == k.dim() == v.dim() == 3 or k.shape != v.shape or max(len(q), len(k)) > _MAX_TOKENS:
+        raise broken(
+            "attention",
+            f"layout TND takes [tokens, heads, width] with at most {_MAX_TOKENS} tokens, and values of the "
+            f"keys' shape, not {list(q.shape)}, {list(k.shape)} and {list(v.shape)}.",
+        )
+    _by_head(q[None], k[None], v[None], options["head_num"], "BSND")
+    q_lengths, k_lengths = (
+        _packed_lengths(options, name, len(part))
+        for name, part in (("actual_seq_qlen", q), ("actual_seq_kvlen", k))
+    )
+    if not len(q_lengths) == len(k_lengths) <= _MAX_SEQUENCES:
+        raise broken(
+            "attention",
+            f"actual_seq_qlen and actual_seq_kvlen need the same number of entries, at most "
+            f"{_MAX_SEQUENCES}, not {len(q_lengths)} and {len(k_lengths)}.",
+        )
+    mask, fixed = options["atten_mask"], options["sparse_mode"] in (_TOP_LEFT, _BOTTOM_RIGHT)
+    shape = [_CAUSAL_MASK_SIZE] * 2 if fixed else [max(q_lengths), max(k_lengths)]
+    if mask is not None and (mask.dtype not in (torch.bool, torch.uint8) or list(mask.shape) != shape):
+        raise broken(
+            "attention-mask",
+            f"in layout TND with sparse_mode {options['sparse_mode']}, atten_mask must be bool or uint8 of "
+            f"shape {shape}, not {mask.dtype} of shape {list(mask.shape)}.",
+        )
+
+    def bias(q_len: int, k_len: int) -> Tensor | None:
+        if mask is None:
+            return None
+        hidden = _hidden((mask if fixed else mask[:q_len, :k_len]).bool(), q_len, k_len, options)
+        return hide(hidden, None, torch.finfo(torch.float32).min)
+
+    return PackedAttention(q, k, v, q_lengths, k_lengths, options["scale"], bias, 1 - options["keep_prob"])
+
+
+def _packed_lengths(options: dict[str, Any], name: str, tokens: int) -> list[int]:
+    ends = options[name]
+    ends = ends.tolist() if isinstance(ends, Tensor) else list(ends or ())
+    # Zeros at the end stand for sequences that take no part.
+    while ends and not ends[-1]:
+        ends.pop()
+    return lengths_from(ends, tokens, name)
+
+
 def in_layout(by_head: Tensor, layout: str) -> Tensor:
+    """A packed call's results are in their layout already."""
+    if layout.upper() == "TND":
+        return by_head
     arranged = by_head.movedim((0, 1, 2, 3), _AXES[layout.upper()]).contiguous()
     return arranged.flatten(2) if len(layout) == 3 else arranged
 
@@ -55,7 +109,7 @@ def _forward(driver: Driver, as_tensors: bool, **arguments: Any) -> tuple[Any, .
     seed = attention.dropout_seed(driver) if call.dropout else 0
     out, log_sum = replace(call, seed=seed).forward()
     # The card keeps each row's largest score and its sum. Any pair with the same log-sum serves.
-    largest = log_sum[..., None].repeat(1, 1, 1, _LANES)
+    largest = torch.stack([log_sum.t() if isinstance(call, PackedAttention) else log_sum] * _LANES, -1)
     rest = (torch.tensor([seed]), torch.tensor([0])) if as_tensors else (seed, 0, 0)
     return (
         in_layout(out, arguments["input_layout"]),
@@ -69,6 +123,8 @@ def _forward(driver: Driver, as_tensors: bool, **arguments: Any) -> tuple[Any, .
 def _backward(dy: Tensor, scale_value: float, seed: int | Tensor, **arguments: Any) -> tuple[Tensor, ...]:
     layout, pse = arguments["input_layout"].upper(), arguments["pse"]
     call = replace(describe(scale=scale_value, **arguments), seed=int(seed))
+    if isinstance(call, PackedAttention):
+        return *call.backward(dy), dy.new_empty(0), dy.new_empty(0, dtype=torch.float32)
     dy = dy.unflatten(2, (arguments["head_num"], -1)) if dy.dim() == 3 else dy
     *gradients, by_score = call.backward(dy.permute(_AXES[layout]))
     by_pse = dy.new_empty(0) if pse is None else (by_score * scale_value).sum_to_size(pse.shape).to(pse.dtype)
@@ -100,8 +156,8 @@ def _by_head(query: Tensor, key: Tensor, value: Tensor, heads: int, layout: str)
     raise broken(
         "attention",
         f"shapes {list(query.shape)}, {list(key.shape)} and {list(value.shape)} are not {heads} heads in "
-        f"layout {layout!r}. The layouts are {', '.join(_AXES)}; values are no wider than keys; and there "
-        "are at most 256 heads, of width 768 or less.",
+        f"layout {layout!r}. The layouts are {', '.join(_AXES)} and TND; values are no wider than keys; "
+        "and there are at most 256 heads, of width 768 or less.",
     )
 
 

@@ -7,6 +7,7 @@ from importlib import import_module
 
 import torch
 
+from accel.backends import kernel_checks
 from accel.simulators import npu, startup
 from accel.simulators.card import CARD
 from accel.simulators.shapes_only import allocations, host, kernels, ranks
@@ -39,6 +40,8 @@ def install(simulator: str, observer: Observer) -> Allocator:
     vendor = startup.driver(simulator)
     driver = import_module(f"{vendor.__name__}.driver").install()
     vendor.stub().library.accel_allow_overdraft()
+    # Large tensors hold no values here, so a kernel's result would say nothing about it.
+    kernel_checks.POLICY.checked = False
     allocations.install(driver, observer)
     kernels.install(driver, observer)
     host.install(driver)

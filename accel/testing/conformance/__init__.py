@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from accel.backends import get_accelerator
+from accel.backends import get_accelerator, kernel_checks
 from accel.backends.base import Accelerator
 from accel.testing.conformance import attention, device, kernels, training
 from accel.testing.conformance.check import Check, Mismatch, NotApplicable
@@ -45,7 +45,8 @@ def check_backend(hw: Accelerator, quick: bool = False) -> Report:
 def run_check(check: Check, hw: Accelerator) -> Outcome:
     started = time.perf_counter()
     trace = ""
-    with warnings.catch_warnings(record=True) as caught, torch.enable_grad():
+    # A wrong kernel must fail here, and not give way to the portable form.
+    with warnings.catch_warnings(record=True) as caught, torch.enable_grad(), kernel_checks.unchecked():
         try:
             # Models and operations find their backend by device, and several may share the host's.
             get_accelerator(hw.name)
