@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from accel.backends.base import Accelerator
+from accel.backends.kernel_checks import kernels_enabled
 from accel.backends.ranks import current_ranks
 from accel.checkpoint.region import Region
 from accel.data import batches
@@ -527,7 +528,7 @@ class Engine(ABC):
     @contextmanager
     def _backward_pass(self, output: Tensor) -> Iterator[None]:
         start = time.perf_counter()
-        with neighbours.backward_of(self, output):
+        with neighbours.backward_of(self, output), kernels_enabled(self.plan.settings.kernels):
             yield
         self.timers["backward"] += time.perf_counter() - start
 
@@ -537,19 +538,19 @@ class Engine(ABC):
         self._weight_edits.carry_over()
         report = self._update(divisor)
         self._weight_edits.remember()
-        for average in () if report.skipped else self._averages:
+        for average in self._averages if self._averages and not report.skipped else ():
             average._update()
         self.timers["update"] += time.perf_counter() - start
         fault = f"overflowed at loss scale {report.loss_scale:g}" if report.loss_scale else "are not finite"
         self._end_step(report, "the script cleared its gradients" if drop else f"its gradients {fault}")
-        if not report.skipped:
-            self._updater.rates.advance()
 
     def _end_step(self, report: StepReport, why_skipped: str) -> None:
         self.steps += 1
         self.last_step = report
         self._scope.start_step(self.steps)
         self._lockstep.end_step()
-        self._buffers.end_step(self.steps, report.skipped)
-        if report.skipped and self.rank == 0:
-            log.warning("Step %d is skipped: %s. The schedule waits.", self.steps, why_skipped)
+        self._buffers.end_step(self.steps, report.verdict)
+        if self.rank == 0:
+            message = "Step %d is skipped: %s. The schedule waits."
+            report.verdict.if_skipped(partial(log.warning, message, self.steps, why_skipped))
+        self._updater.end_step(report)

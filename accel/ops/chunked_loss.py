@@ -27,8 +27,8 @@ def linear_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, ta
             f"The head's loss takes hidden states [N, H] and int64 targets [N], not {list(hidden.shape)} "
             f"and {targets.dtype} {list(targets.shape)}. Flatten the batch and length of both."
         )
-    # A head split over ranks has its own parallel loss, and fp64 is for checking gradients.
-    if hasattr(weight, "device_mesh") or hidden.is_meta or hidden.dtype == torch.float64:
+    # fp64 is for checking gradients.
+    if hidden.is_meta or hidden.dtype == torch.float64:
         return reference.linear_cross_entropy(hidden, weight, bias, targets)
     device_type = hidden.device.type
     dtype = torch.get_autocast_dtype(device_type) if _autocasting(hidden) else weight.dtype

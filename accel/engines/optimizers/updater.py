@@ -55,7 +55,7 @@ class Updater:
     def __init__(
         self,
         pieces: list[Piece],
-        source: ModelState,
+        state: ModelState,
         sharded: bool,
         plan: Plan,
         hw: Accelerator,
@@ -74,8 +74,8 @@ class Updater:
         # Trainable parameters that the script has frozen for this step.
         self.frozen: Collection[str] = ()
         self.notes: list[str] = []
-        self._source, self._hw, self._sharded = source, hw, sharded
-        self._rows = {name: row for row, name in enumerate(source.shapes)}
+        self._state, self._hw, self._sharded = state, hw, sharded
+        self._rows = {name: row for row, name in enumerate(state.shapes)}
         self._by_master: dict[int, Piece] = {}
         self._take(pieces)
         self._device = self.pieces[0].master.device if self.pieces else hw.device
@@ -217,7 +217,7 @@ class Updater:
 
     def _name_of(self, tensor: Tensor) -> str | None:
         piece = self._by_master.get(id(tensor))
-        return piece.name if piece else self._source.name_of(tensor)
+        return piece.name if piece else self._state.name_of(tensor)
 
     def _bind(self) -> None:
         for optimizer in self.optimizers:

@@ -5,6 +5,7 @@ import logging
 import torch
 from torch import Tensor
 
+from accel.engines.optimizers.verdict import Verdict
 from accel.parallel.batch_norm import batch_norms
 from accel.parallel.peers import Peers
 from accel.parallel.state import ModelState
@@ -33,12 +34,16 @@ class Buffers:
     def _named(self, names: list[str]) -> list[Tensor]:
         return [self._model.get_buffer(name) for name in names]
 
-    def end_step(self, step: int, skipped: bool) -> None:
+    def end_step(self, step: int, verdict: Verdict) -> None:
         """Collective."""
-        if skipped:
+        if self._statistics and (verdict.known or verdict.flag is not None):
             # The batch that spoilt the gradients has been counted into the running statistics too.
-            for buffer, good in zip(self._named(self._statistics), self._last_good, strict=True):
-                buffer.copy_(torch.where(buffer.isfinite(), buffer, good))
+            buffers = self._named(self._statistics)
+            now, good = (torch.cat([each.flatten() for each in kind]) for kind in (buffers, self._last_good))
+            stays = now.isfinite() if verdict.flag is None else now.isfinite() | ~verdict.flag
+            torch._foreach_copy_(
+                buffers, torch.where(stays, now, good).split([len(each) for each in buffers])
+            )
         self.remember()
         if self._shapes:
             # A comparison makes the host wait for the device, so it is made ever more seldom.
