@@ -189,10 +189,12 @@ class ModelConfig:
 
     @property
     def head_size(self) -> int:
+        """The width of one attention head."""
         return self.hidden // self.heads
 
     @property
     def rotary_size(self) -> int:
+        """How many features of a head rotary positions turn."""
         return int(self.head_size * self.rotary_share)
 
     @property
@@ -202,14 +204,17 @@ class ModelConfig:
 
     @property
     def predicts_tokens(self) -> bool:
+        """Whether the model has a vocabulary head."""
         return self.task not in ("classify", "regress")
 
     @property
     def classifies(self) -> bool:
+        """Whether the model has a classification head."""
         return self.task in ("classify", "multitask")
 
     @property
     def regresses(self) -> bool:
+        """Whether the model has a regression head."""
         return self.task in ("regress", "multitask")
 
     @property
@@ -223,12 +228,14 @@ class ModelConfig:
         return self.dropout if rate is None else rate
 
     def to_json(self) -> dict[str, Any]:
+        """The fields, as a checkpoint stores them."""
         return {
             key: list(value) if isinstance(value, tuple) else value for key, value in asdict(self).items()
         }
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> ModelConfig:
+        """The reverse of `to_json`."""
         values: dict[str, Any] = {
             key: tuple(value) if isinstance(value, list) else value for key, value in saved.items()
         }

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -76,7 +77,7 @@ def from_transformers(
     model_class: type | None = None,
     *,
     seq_len: int | None = None,
-    **config: Any,
+    config: Mapping[str, object] | None = None,
 ) -> TransformersBuilder:
     """A builder of one of Transformers' own models, of which each rank reads only its part.
 
@@ -89,7 +90,7 @@ def from_transformers(
         model_class: A class of Transformers, or an `AutoModelFor...`. The default is the class that saved the
             model. A head that the folder lacks starts from the seed, with a warning.
         seq_len: The length of the training rows, from which the plan estimates the activations.
-        config: Changes to the model's config, such as `num_labels=3` or `attention_dropout=0.1`.
+        config: Changes to the model's config, such as `{"num_labels": 3}`.
 
     Example:
         ```python
@@ -103,5 +104,5 @@ def from_transformers(
     if seq_len is not None and (type(seq_len) is not int or seq_len < 1):
         raise ModelError(f"seq_len is a number of tokens, not {seq_len!r}.")
     files = Files(source)
-    read = replace(read_config(files, check_saved(files), model_class, config), seq_len=seq_len)
+    read = replace(read_config(files, check_saved(files), model_class, config or {}), seq_len=seq_len)
     return TransformersBuilder(read, [TransformersWeights(files, read)])

@@ -84,7 +84,8 @@ def separates_documents(config: TransformersConfig) -> bool:
     model.get_submodule(name)[0].register_forward_pre_hook(stop, with_kwargs=True)
     embedded = torch.zeros(1, 3, model.get_input_embeddings().weight.shape[1], device="cpu")
     try:
-        with suppress(TypeError, ValueError):
+        # A class that cannot run like this gives no proof.
+        with suppress(TypeError, ValueError, RuntimeError, AttributeError):
             model.eval()(inputs_embeds=embedded, position_ids=torch.tensor([[0, 1, 0]]), use_cache=False)
     except _Reached as reached:
         masks = [one for one in reached.args if isinstance(one, Tensor) and one.shape == (1, 1, 3, 3)]

@@ -159,7 +159,7 @@ def read_config(
             f"{built.__name__} is not one of Transformers' classes. Load it yourself, and give the model to "
             "accel.prepare."
         )
-    return TransformersConfig(built.__name__, saved, deepcopy(overrides), origins=(files.name,))
+    return TransformersConfig(built.__name__, saved, deepcopy(dict(overrides)), origins=(files.name,))
 
 
 def saving_class(saved: Mapping[str, Any]) -> str:

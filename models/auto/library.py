@@ -76,10 +76,9 @@ def lay_out(model_class: type, config: PreTrainedConfig) -> PreTrainedModel:
         if not issubclass(model_class, transformers.PreTrainedModel):
             return model_class.from_config(config, dtype=torch.float32, trust_remote_code=False)  # type: ignore[attr-defined]
         # The language model of a multimodal folder takes only its part of the config.
-        for own in (config, config.get_text_config()):
-            if isinstance(own, model_class.config_class):
-                return model_class._from_config(own, dtype=torch.float32)
-    raise ModelError(f"{model_class.__name__} is no class for a model of type {config.model_type}.")
+        text, wanted = config.get_text_config(), model_class.config_class
+        takes_text = isinstance(text, wanted) and not isinstance(config, wanted)
+        return model_class._from_config(text if takes_text else config, dtype=torch.float32)
 
 
 def initialise(model: PreTrainedModel, names: list[str], seed: int) -> None:

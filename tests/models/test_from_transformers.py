@@ -139,7 +139,7 @@ def test_the_base_models_prefix_is_added_or_dropped(tmp_path):
 
 def test_a_new_head_follows_from_the_seed_and_is_said_so(tmp_path):
     reference, state = saved("llama3", tmp_path, initializer_range=0.5), torch.get_rng_state()
-    builder = from_transformers(tmp_path, transformers.AutoModelForSequenceClassification, num_labels=40)
+    builder = from_transformers(tmp_path, transformers.AutoModelForSequenceClassification, config={"num_labels": 40})
     with pytest.warns(UserWarning) as caught:
         model, again, other = (builder.with_seed(seed)() for seed in (1, 1, 2))
     said = " ".join(str(one.message) for one in caught)
@@ -177,7 +177,7 @@ def config(**changes):
         (config(quantization_config={"quant_method": "gptq"}), "quantised"),
         (config(model_type="unheard-of"), "no model_type 'unheard-of'"),
         (config(architectures=["pipeline"]), "names no class"),
-        (config(architectures=["BertModel"]), "no class for a model of type mixtral"),
+        (config(architectures=["BertModel"]), "cannot build a model"),
     ],
 )
 def test_a_damaged_folder_names_the_cause(tmp_path, damage, message):
@@ -206,7 +206,7 @@ def test_code_that_comes_with_a_model_is_never_run(tmp_path):
 def test_a_misspelt_option_gets_the_nearest(tmp_path):
     theirs("qwen3").config.save_pretrained(tmp_path)
     with pytest.raises(ModelError, match="Did you mean 'attention_dropout'"):
-        from_transformers(tmp_path, transformers.Qwen3ForCausalLM, attention_droput=0.1)
+        from_transformers(tmp_path, transformers.Qwen3ForCausalLM, config={"attention_droput": 0.1})
 
 
 def test_the_sizes_are_known_without_the_weights(tmp_path):
