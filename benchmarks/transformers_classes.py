@@ -35,9 +35,13 @@ SIZES = {
     "num_experts num_local_experts n_routed_experts moe_num_experts": 4,
     "num_experts_per_tok moe_topk moe_k": 2,
     "n_group topk_group first_k_dense_replace pad_token_id bos_token_id eos_token_id": 1,
+    "num_kv_shared_layers": 0,
+    "mamba_n_heads": 8,
+    "mamba_d_head global_head_dim": 16,
     "mamba_chunk_size chunk_size mamba_d_state state_size": 8,
 }
 SMALL = {key: value for keys, value in SIZES.items() for key in keys.split()}
+FILLED = ("head_dim", "num_key_value_heads", "num_experts_per_tok")
 MOST_PARAMETERS = 5 * 10**6
 IDS = torch.randint(3, 99, (2, 13), generator=torch.Generator().manual_seed(0))
 load = transformers.AutoModelForCausalLM.from_pretrained
@@ -47,11 +51,13 @@ def shrunk(values: dict) -> dict:
     layers = values.get("num_hidden_layers")
     small = {}
     for key, value in values.items():
+        if key == "per_layer_config":
+            continue
         if isinstance(value, dict):
             value = shrunk(value)
         elif isinstance(value, list) and len(value) == layers:
             value = value[:4]
-        elif key in SMALL and type(value) is int:
+        elif key in SMALL and (type(value) is int or (value is None and key in FILLED)):
             value = SMALL[key]
         small[key] = value
     return small
@@ -78,6 +84,8 @@ def check(folder: Path, reference: torch.nn.Module) -> str:
     builder = open_causal_lm(folder / "in")
     model, loss = builder().eval(), NextTokenLoss(builder.config)
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0)
+    whole, start = (model(ids, use_cache=False).logits[:, :5] for ids in (IDS, IDS[:, :5]))
+    assert torch.allclose(whole, start, atol=1e-3), "it sees later tokens"
     batch = {"input_ids": IDS[:, :-1], "labels": IDS[:, 1:]}
     torch.testing.assert_close(loss(model, batch)["loss"], plain_loss(reference, slice(0, 12)))
     if separates := separates_documents(builder.config):
@@ -89,7 +97,9 @@ def check(folder: Path, reference: torch.nn.Module) -> str:
     written = generate(model, IDS[:1, :5].tolist(), max_tokens=3, temperature=0, stop_at_eos=False)
     assert written == text[:, 5:].tolist(), "another text"
     export(builder, folder / "out")
-    assert torch.equal(*(one(IDS, use_cache=False).logits for one in (load(folder / "out"), reference)))
+    reference, model = load(folder / "out"), load(folder / "in")
+    torch.testing.assert_close(reference.state_dict(), model.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(plain_loss(reference, slice(12)), plain_loss(model, slice(12)))
     return "agrees" if separates else "agrees, and refuses --separate-documents"
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from typing_extensions import Unpack
 
 from accel.backends.ranks import current_ranks
 from accel.backends.reporting import print_rank_0, see_memory_usage
+from accel.checkpoint import Checkpoint
 from accel.errors import ModelError
 from accel.models.auto import causal
 from accel.models.auto.builder import TransformersBuilder
@@ -26,11 +27,8 @@ from accel.models.initial import PROMPT, initial_weight
 from accel.models.lora import rank_and_alpha
 from accel.models.transformer import Transformer
 from accel.models.weights import Weights, Without
+from accel.plan.settings import Settings
 from accel.plan.spelling import names_keywords
-
-if TYPE_CHECKING:
-    from accel.checkpoint import Checkpoint
-    from accel.plan.settings import Settings
 
 # Pretrained models allow rows that few machines can train on.
 _LONGEST_DEFAULT_ROW = 1024
@@ -251,11 +249,11 @@ def model_builder(
 
     start = start or open_pretrained(str(settings.from_), settings.model)
     old = start.config
-    # gpt2 is the default, so it cannot be told from no --model at all.
+    # The default cannot be told from no --model at all.
     asked = {
         **sizes,
         "preset": settings.preset,
-        "model": None if settings.model == "gpt2" else settings.model,
+        "model": None if settings.model == Settings.model else settings.model,
     }
     actual = {**old.sizes, "preset": None, "model": old.family}
     for name, value in asked.items():

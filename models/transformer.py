@@ -7,6 +7,7 @@ from accel.backends.deepspeed import whole_shape
 from accel.models import lora
 from accel.models.config import ModelConfig
 from accel.models.context import Context
+from accel.models.families import family_of
 from accel.models.layers import Embedding, GatedMLP
 from accel.ops import VocabularyHead
 from accel.parallel.spec import ModelSpec, Split
@@ -35,7 +36,7 @@ class Transformer(nn.Module):
 
     def finish(self) -> None:
         """Freeze what a soft prompt or LoRA leaves alone, and record the sizes before any splitting."""
-        config = self.config
+        config, family = self.config, family_of(self.config.family)
         if config.lora:
             lora.add_adapters(self, config)
         if config.is_partly_frozen:
@@ -60,6 +61,10 @@ class Transformer(nn.Module):
             block_parameters=block,
             embedding_parameters=embedding,
             head_parameters=_count(self) - embedding - block * config.layers,
+            rotary=bool(config.rotary_share),
+            parallel_residual=config.parallel_residual,
+            bidirectional=not family.causal,
+            block_kernel=family.block_kernel,
         )
 
     def model_spec(self) -> ModelSpec:

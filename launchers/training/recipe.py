@@ -92,13 +92,7 @@ class Recipe:
         return data, builder
 
     def plan(self, builder: AnyBuilder, machine: Machine) -> Plan:
-        plan = make_plan(self.request, machine, shape_of(builder.without_weights()))
-        if builder.config.lora and plan.settings.tensor_parallel > 1:
-            raise SettingsError(
-                "LoRA's layers cannot be split by tensor parallelism. Use --tensor-parallel 1, with "
-                "--engine fsdp or --zero 3 if the model needs spreading."
-            )
-        return plan
+        return make_plan(self.request, machine, shape_of(builder.without_weights()))
 
     def generation_settings(self, data: Dataset) -> dict[str, Any]:
         """Those of the model that the run starts from, stopping also at the end of a chat's turn."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from accel.errors import ModelError
-from accel.models.auto import calling, library
+from accel.models.auto import calling, library, structure
 from accel.models.auto.builder import TransformersBuilder
 from accel.models.auto.config import TransformersConfig, check_saved, read_config, saving_class
 from accel.models.auto.reading import TransformersWeights
@@ -24,14 +24,15 @@ def open_causal_lm(source: str | os.PathLike[str], why_not_ours: str | None = No
     """`why_not_ours` says what keeps accel's own families from covering the model."""
     files, transformers = Files(source), library.load_transformers()
     saved = check_saved(files)
-    if not _is_causal(library.parse_config(saved, {})):
-        ours = f" accel's own families do not cover it either: {why_not_ours}" if why_not_ours else ""
-        raise ModelError(
-            f"{files.name} is a {saving_class(saved) or saved['model_type']}, which is not a causal language "
-            f"model.{ours} Train it in a script, from accel.models.from_transformers."
-        )
-    config = read_config(files, saved, transformers.AutoModelForCausalLM, {})
-    return TransformersBuilder(config, [TransformersWeights(files, config)])
+    if _may_be_causal(library.parse_config(saved, {})):
+        config = read_config(files, saved, transformers.AutoModelForCausalLM, {})
+        if _attends_causally(config):
+            return TransformersBuilder(config, [TransformersWeights(files, config)])
+    ours = f" accel's own families do not cover it either: {why_not_ours}" if why_not_ours else ""
+    raise ModelError(
+        f"{files.name} holds a {saving_class(saved) or saved['model_type']}, which is not a causal language "
+        f"model as it is configured.{ours} Train it in a script, from accel.models.from_transformers."
+    )
 
 
 def adapt(
@@ -78,7 +79,7 @@ def _refuse_what_cannot_work(config: TransformersConfig, settings: Settings, seq
         )
 
 
-def _is_causal(config: PreTrainedConfig) -> bool:
+def _may_be_causal(config: PreTrainedConfig) -> bool:
     """Transformers also has causal classes for encoders, and for the decoder half of a translation model."""
     transformers, text = library.load_transformers(), config.get_text_config()
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
@@ -87,3 +88,11 @@ def _is_causal(config: PreTrainedConfig) -> bool:
         return bool(getattr(config, "is_decoder", False) or getattr(config, "causal", False))
     sees_ahead = getattr(text, "use_bidirectional_attention", False) in (True, "all")
     return getattr(text, "is_causal", True) and getattr(text, "attn_type", None) != "bi" and not sees_ahead
+
+
+def _attends_causally(config: TransformersConfig) -> bool:
+    """By what its attention layers declare, where they declare it."""
+    model = config.lay_out()
+    blocks = model.get_submodule(structure.blocks_name(model) or "")
+    declared = [vars(module)["is_causal"] for module in blocks.modules() if "is_causal" in vars(module)]
+    return any(declared) or not declared

@@ -107,6 +107,7 @@ LAYOUTS = {
     "zero-2": "--zero 2",
     "zero-3": "--zero 3",
     "stages": "--pipeline 2",
+    "tensor": "--tensor-parallel 2",
 }
 
 
@@ -154,7 +155,6 @@ def test_what_lora_cannot_do_is_refused(command):
         ([*words, "--lora", 2, "--soft-prompt"], "not both"),
         ([*words, "--lora-alpha", 2], "Add --lora"),
         ([*words, "--from", "run", "--lora", 4], "already has adapters of rank 2"),
-        (["plan", *words[1:], "--lora", 2, "--nproc", 2, "--tensor-parallel", 2], "--engine fsdp"),
         (["train", "--resume", "--out", "run", "--lora", 4], "lora was 2 and is now 4"),
         (["generate", "--from", "adapter"], "--merge"),
     ):

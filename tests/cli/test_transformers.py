@@ -215,6 +215,7 @@ def test_each_backend_gives_the_cpus_curve(command, accelerator):
         ("qwen3", [], {"quantization_config": {"bits": 4}}, "quantised"),
         ("qwen3", [], {"model_type": "roberta"}, "not a causal language model"),
         ("qwen3", [], {"model_type": "bart"}, "not a causal language model"),
+        ("qwen3", [], {"model_type": "bert-generation"}, "not a causal language model"),
         ("qwen3", [], {"model_type": "vit"}, "not a causal language model"),
         ("mamba", ["--separate-documents"], {}, "Drop --separate-documents"),
         ("trocr", ["--separate-documents"], {}, "Drop --separate-documents"),

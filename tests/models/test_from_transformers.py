@@ -139,7 +139,9 @@ def test_the_base_models_prefix_is_added_or_dropped(tmp_path):
 
 def test_a_new_head_follows_from_the_seed_and_is_said_so(tmp_path):
     reference, state = saved("llama3", tmp_path, initializer_range=0.5), torch.get_rng_state()
-    builder = from_transformers(tmp_path, transformers.AutoModelForSequenceClassification, config={"num_labels": 40})
+    builder = from_transformers(
+        tmp_path, transformers.AutoModelForSequenceClassification, config={"num_labels": 40}
+    )
     with pytest.warns(UserWarning) as caught:
         model, again, other = (builder.with_seed(seed)() for seed in (1, 1, 2))
     said = " ".join(str(one.message) for one in caught)
