@@ -54,7 +54,7 @@ def test_its_preset_is_planned_with_the_parameters_that_transformers_counts(regi
     with torch.device("meta"):
         count = transformers.StableLmForCausalLM(transformers.StableLmConfig()).num_parameters()
     said = command("plan", "--preset", "StableLM_3B", "--for", "8xA100").out
-    assert "model: stablelm for lm" in said and f"{count / 1e9:.2f}" in said
+    assert "model: stablelm for lm" in said and f"{count:,}" in said
 
 
 def test_no_other_file_branches_on_a_family():
