@@ -16,6 +16,7 @@ LAYERS = (
     ("optim", "precision", "ops"),
     ("checkpoint", "data"),
     ("parallel",),
+    ("fusion",),
     ("engines",),
     ("models", "rehearsal"),
     ("launchers", "testing", "__init__", "__main__"),

@@ -1,0 +1,72 @@
+"""`fuse=True`: accel's attention, kernels and chunked loss for a Transformers model, where they change nothing."""
+
+import sys
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from accel.backends.base import Accelerator
+from accel.fusion.calls import fused_call
+from accel.fusion.layers import replace_layers
+from accel.fusion.proofs import Prover
+from accel.fusion.twin import Twins
+from accel.parallel.calls import wrap_call
+
+_SENTENCES = "_accel_fusion"
+
+
+def fuse(model: nn.Module, hw: Accelerator) -> list[str]:
+    """Make, in place, each replacement that computes the same as the model's own code.
+
+    Call it before any parallelism is applied. The weights are not read, and may be on the meta device.
+
+    Args:
+        model: A Transformers or peft model, or a module that holds some.
+        hw: The backend whose kernels to use.
+
+    Returns:
+        Sentences for the plan, on what was replaced, what was not and why.
+
+    Example:
+        ```python
+        print(*fuse(transformers_model, accel.get_accelerator()), sep="\\n")
+        ```
+    """
+    sentences = []
+    for name, part in _transformers_models(model, ""):
+        if _SENTENCES not in vars(part):
+            with torch.device("cpu"):
+                vars(part)[_SENTENCES] = _fuse(part, hw)
+        sentences += [f"In {name}: {one}" if name else one for one in vars(part)[_SENTENCES]]
+    return sentences or [
+        f"fuse replaced nothing, because {type(model).__name__} is not a Transformers model."
+    ]
+
+
+def _transformers_models(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
+    """The outermost ones. peft calls the `forward` of the model inside it directly, so it counts as the model."""
+    modelling, peft = sys.modules.get("transformers.modeling_utils"), sys.modules.get("peft")
+    if modelling is None:
+        return
+    inner = module.get_base_model() if peft and isinstance(module, peft.PeftModel) else module
+    if isinstance(inner, modelling.PreTrainedModel):
+        yield name, module
+        return
+    for child_name, child in module.named_children():
+        yield from _transformers_models(child, f"{name}.{child_name}".lstrip("."))
+
+
+def _fuse(model: nn.Module, hw: Accelerator) -> list[str]:
+    for name, module in model.named_modules():
+        # A twin would run these on the real weights.
+        if "forward" in vars(module) or "_accel_wrappers" in vars(module):
+            return [
+                f"fuse replaced nothing, because other code has replaced the call of {name or 'the model'}."
+            ]
+    twins, kernels = Twins(model), hw.capabilities.fused_kernels
+    prover = Prover(model, twins)
+    sentences = prover.replace_all(kernels)
+    if prover.proven.attention or prover.proven.head:
+        wrap_call(model, fused_call, prover.proven)
+    return [*sentences, *replace_layers(model, twins, kernels)]
