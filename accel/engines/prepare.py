@@ -15,6 +15,7 @@ from accel.engines.base import Engine
 from accel.engines.optimizers import binding, rates
 from accel.engines.torch_engine import TorchEngine
 from accel.errors import ModelError, SettingsError
+from accel.fusion import fuse
 from accel.parallel import world
 from accel.parallel.mesh import holds_parts, uses_fsdp
 from accel.parallel.precision import Precision
@@ -107,6 +108,7 @@ def _start(
     if precision.mixes_dtypes:
         state.keep_frozen_halves(precision.half)
     made = [*changes.of_process(before, plan, sets_tf32), *changes.of_model(state, plan, hw)]
+    made += fuse(state.model, hw, settings.pipeline > 1) if settings.fuse else []
     notes += changes.caveats(state, plan)
     state.copy_from_first_rank()
     for table in changes.sparse_tables(state.model) if settings.engine != SINGLE.name else ():

@@ -1,4 +1,4 @@
-"""`fuse=True`: accel's attention, kernels and chunked loss for a Transformers model, where they change nothing."""
+"""`fuse=True`: accel's attention, kernels and chunked loss for a Transformers model."""
 
 import sys
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from accel.parallel.calls import wrap_call
 _SENTENCES = "_accel_fusion"
 
 
-def fuse(model: nn.Module, hw: Accelerator) -> list[str]:
+def fuse(model: nn.Module, hw: Accelerator, pipelined: bool = False) -> list[str]:
     """Make, in place, each replacement that computes the same as the model's own code.
 
     Call it before any parallelism is applied. The weights are not read, and may be on the meta device.
@@ -24,6 +24,7 @@ def fuse(model: nn.Module, hw: Accelerator) -> list[str]:
     Args:
         model: A Transformers or peft model, or a module that holds some.
         hw: The backend whose kernels to use.
+        pipelined: Whether the model will be cut into stages.
 
     Returns:
         Sentences for the plan, on what was replaced, what was not and why.
@@ -37,7 +38,7 @@ def fuse(model: nn.Module, hw: Accelerator) -> list[str]:
     for name, part in _transformers_models(model, ""):
         if _SENTENCES not in vars(part):
             with torch.device("cpu"):
-                vars(part)[_SENTENCES] = _fuse(part, hw)
+                vars(part)[_SENTENCES] = _fuse(part, hw, pipelined)
         sentences += [f"In {name}: {one}" if name else one for one in vars(part)[_SENTENCES]]
     return sentences or [
         f"fuse replaced nothing, because {type(model).__name__} is not a Transformers model."
@@ -45,7 +46,7 @@ def fuse(model: nn.Module, hw: Accelerator) -> list[str]:
 
 
 def _transformers_models(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
-    """The outermost ones. peft calls the `forward` of the model inside it directly, so it counts as the model."""
+    """The outermost ones. A peft model counts as one, since it calls the inner model's `forward` directly."""
     modelling, peft = sys.modules.get("transformers.modeling_utils"), sys.modules.get("peft")
     if modelling is None:
         return
@@ -57,7 +58,7 @@ def _transformers_models(module: nn.Module, name: str) -> Iterator[tuple[str, nn
         yield from _transformers_models(child, f"{name}.{child_name}".lstrip("."))
 
 
-def _fuse(model: nn.Module, hw: Accelerator) -> list[str]:
+def _fuse(model: nn.Module, hw: Accelerator, pipelined: bool) -> list[str]:
     for name, module in model.named_modules():
         # A twin would run these on the real weights.
         if "forward" in vars(module) or "_accel_wrappers" in vars(module):
@@ -65,7 +66,7 @@ def _fuse(model: nn.Module, hw: Accelerator) -> list[str]:
                 f"fuse replaced nothing, because other code has replaced the call of {name or 'the model'}."
             ]
     twins, kernels = Twins(model), hw.capabilities.fused_kernels
-    prover = Prover(model, twins)
+    prover = Prover(model, twins, pipelined)
     sentences = prover.replace_all(kernels)
     if prover.proven.attention or prover.proven.head:
         wrap_call(model, fused_call, prover.proven)

@@ -34,6 +34,7 @@ class Proven:
     Attributes:
         positional: The names of `forward`'s arguments, in order.
         settings: What `settings_of` gave when the proofs were made.
+        pipelined: Whether it is cut into stages, so that a call cannot be run again.
         attention: Whether its layers take accel's masks.
         documents: Whether they also do for rows whose positions restart.
         padding: Whether its blocks give real tokens the same result without the padding.
@@ -46,7 +47,8 @@ class Proven:
     """
 
     positional: tuple[str, ...]
-    settings: object = None
+    settings: object
+    pipelined: bool
     attention: bool = False
     documents: bool = False
     padding: bool = False
@@ -83,6 +85,8 @@ def fused_call(
     output = run_call(plan, call, args, kwargs)
     if plan is not None and (plan.defers_logits or (plan.skips_padding and not proven.pooled)):
         again = partial(_logits_of, model, proven, torch.is_grad_enabled(), args, kwargs)
+        if proven.pipelined:
+            again = partial(output["logits"].recipe.values)
         output["logits"] = UnreadLogits.of(LogitsSource(again, output["loss"]), output["logits"])
     return output
 
@@ -105,8 +109,8 @@ def _logits_of(
 ) -> Tensor:
     if had_gradients not in proven.reads_logits:
         log.warning(
-            "The logits of a fused call with labels were read, so the call runs again. From now on such calls "
-            "%s gradients compute all the logits and all the padding.",
+            "The logits of a fused call with labels were read, so the call runs again. From now on such "
+            "calls %s gradients compute all the logits and all the padding.",
             "with" if had_gradients else "without",
         )
     before = proven.reads_logits

@@ -1,6 +1,6 @@
 """Giving one module a subclass of its class, so that no other model is affected.
 
-The subclass keeps the name of the class, which Transformers writes into saved configs and looks modules up by.
+The subclass keeps the class's name, which Transformers writes into saved configs and finds modules by.
 """
 
 import inspect
@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable
 from functools import cache
 from itertools import count
-from types import CellType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -79,7 +79,7 @@ def _rebound(function: object, substitute: Substitute) -> FunctionType | None:
             return None
         cells = tuple(CellType(inner) if held else cell for cell, held in zip(cells, holds, strict=True))
         return _copy(function, scope, cells, __wrapped__=inner)
-    found = {name: substitute(name, scope[name]) for name in function.__code__.co_names if name in scope}
+    found = {name: substitute(name, scope[name]) for name in _names(function.__code__) if name in scope}
     found = {name: value for name, value in found.items() if value is not None}
     if not found:
         return None
@@ -88,6 +88,12 @@ def _rebound(function: object, substitute: Substitute) -> FunctionType | None:
     vars(holder).update(scope | found | {"__name__": holder.__name__})
     sys.modules[holder.__name__] = holder
     return _copy(function, vars(holder), cells)
+
+
+def _names(code: CodeType) -> list[str]:
+    """Those of its lambdas and comprehensions too."""
+    inner = [name for one in code.co_consts if isinstance(one, CodeType) for name in _names(one)]
+    return [*code.co_names, *inner]
 
 
 def _copy(

@@ -1,7 +1,7 @@
 """The head and the loss in chunks, on the labelled positions only.
 
 The head returns `DeferredLogits`, which hold no values. The model's own code casts, scales and reshapes them,
-and hands them to cross-entropy, and only then is the head computed. So the model's own shift, normalisation and
+and hands them to cross-entropy, and only then is the head computed. So the model's own shift, divisor and
 auxiliary losses all still apply.
 """
 
@@ -36,12 +36,21 @@ class DeferringHead(ops.VocabularyHead):
             return super().__call__(*args, **kwargs)
         hidden = args[0]
         places = numpy.arange(math.prod(hidden.shape[:-1])).reshape(hidden.shape[:-1])
-        recipe = _Recipe(self, hidden, call.labelled, places, hidden.new_full((), torch.nan))
-        return recipe.logits()
+        device_type = hidden.device.type
+        dtype = (
+            torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else hidden.dtype
+        )
+        return _Recipe(
+            self, hidden, call.labelled, places, hidden.new_full((), torch.nan, dtype=dtype)
+        ).logits()
 
     def forward(self, hidden: Tensor, targets: Tensor | None = None, steps: Steps = ()) -> Tensor:
         """With `steps`, which the chunked loss cannot apply, each chunk's logits are computed twice."""
-        if not steps or targets is None:
+        if targets is None:
+            logits = super().forward(hidden)
+            # Tensor parallelism leaves them split by token, and the model's code expects them whole.
+            return logits.full_tensor() if hasattr(logits, "full_tensor") else logits
+        if not steps:
             return super().forward(hidden, targets)
         size = max(HOST_CHUNK // self.out_features, 1)
         sums = [
@@ -55,9 +64,13 @@ class DeferringHead(ops.VocabularyHead):
 
 
 def _summed_loss(logits: Tensor, targets: Tensor, steps: Steps) -> Tensor:
+    return F.cross_entropy(_after(logits, steps).float(), targets, reduction="sum")
+
+
+def _after(logits: Tensor, steps: Steps) -> Tensor:
     for factor in steps:
         logits = logits.tanh() if factor is None else logits * factor
-    return F.cross_entropy(logits.float(), targets, reduction="sum")
+    return logits
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +87,10 @@ class _Recipe:
         logits = self.filler.expand(*self.places.shape, self.head.out_features).as_subclass(DeferredLogits)
         logits.recipe = self
         return logits
+
+    def values(self) -> Tensor:
+        hidden = self.hidden.flatten(0, -2)[upload(self.places.copy(), self.hidden.device)]
+        return _after(self.head(hidden), self.steps)
 
     def after(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_Recipe | None":
         """The recipe for the result of a method, or None if that needs the values."""

@@ -112,7 +112,7 @@ class UnreadLogits(Placeholder):
 
 
 class _Relay(torch.autograd.Function):
-    """A custom autograd function sends its gradient to the placeholder, which passes it to the real logits."""
+    """A custom autograd function sends its gradient to the placeholder, which passes it on to the logits."""
 
     @staticmethod
     def forward(ctx: Any, filler: Tensor, shape: torch.Size, source: LogitsSource) -> Tensor:

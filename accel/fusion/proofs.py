@@ -1,4 +1,4 @@
-"""Trying each replacement on a model's twin. The model gets only those that leave the twin's results alone."""
+"""Trying each replacement on a model's twin. The model gets those that leave the twin's results alone."""
 
 import inspect
 from collections.abc import Collection, Mapping
@@ -34,12 +34,12 @@ class _Result:
 class Prover:
     """Makes each replacement that holds, and says what it did."""
 
-    def __init__(self, model: Any, twins: Twins) -> None:
+    def __init__(self, model: Any, twins: Twins, pipelined: bool) -> None:
         self._model, self._twins = model, twins
         self._blocks = _blocks_with_attention(model)
         self._expected: dict[int, _Result] = {}
         names = list(inspect.signature(type(model).forward).parameters)[1:]
-        self.proven = Proven(tuple(names), settings_of(model))
+        self.proven = Proven(tuple(names), settings_of(model), pipelined)
         self._padded = _batch(model.config)
 
     def replace_all(self, kernels: Collection[str]) -> list[str]:
@@ -109,6 +109,8 @@ class Prover:
     def _padding(self) -> str:
         if not self.proven.attention:
             return "Padding is computed, since the model keeps its own masks."
+        if self.proven.pipelined:
+            return "Padding is computed: a pipeline's earlier stages do not see which positions have labels."
         has_labels = self.proven.shift is not None
         twin, proven = self._twins.make(), replace(self.proven, padding=True, pooled=not has_labels)
         if not plan_call(twin, proven, self._padded).skips_padding:

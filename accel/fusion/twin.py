@@ -1,7 +1,7 @@
 """A model's twin: its modules and code, with stand-ins for its weights, on which replacements are tried.
 
-The real weights may not be loaded yet, and may be too large for the host. A stand-in of any shape is a view of
-a short random vector, so a twin of any size needs little memory and little arithmetic.
+The real weights may not be loaded yet, and may be too large for the host. A stand-in of any shape is a view
+of a short random vector, so a twin of any size needs little memory and little arithmetic.
 """
 
 import copy

@@ -13,7 +13,7 @@ from benchmarks.speed.report import CONTESTANTS, render
 from benchmarks.speed.workloads import WORKLOADS
 
 PARTS = (*WORKLOADS, "prepare", "lamb", "help", "growth")
-PEERS = [name for name in CONTESTANTS if name != "accel_train"]
+PEERS = list(CONTESTANTS)
 
 
 def parse(words: list[str] | None) -> argparse.Namespace:
@@ -35,11 +35,27 @@ def parse(words: list[str] | None) -> argparse.Namespace:
     return options
 
 
+def in_heats(part: str, options: argparse.Namespace) -> dict[str, Record]:
+    """accel runs in every heat, and its own figures are those of the first."""
+    import accel
+
+    workload, on_host = WORKLOADS[part], accel.get_accelerator().capabilities.host_memory
+    wanted = set(options.peers) - ({"liger"} if on_host else set())
+    heats = [[name for name in heat if name in wanted] for heat in workload.heats]
+    records: dict[str, Record] = {}
+    for heat in [heat for heat in heats if heat] or [[]]:
+        names = [workload.ours, *heat, *([] if records else ["matmul"])]
+        ran = race(names, part, options.precision, options.rounds, workload.turns, workload.steps)
+        for name in heat if not ran[workload.ours].error else ():
+            ran[name].beside = ran[workload.ours].seconds
+        records = ran | records
+    return records
+
+
 def measure(part: str, options: argparse.Namespace) -> dict[str, Record]:
     shared = (options.precision, options.rounds)
     if part in WORKLOADS:
-        names = ["accel_train", *dict.fromkeys(options.peers), "matmul"]
-        return race(names, part, *shared, WORKLOADS[part].turns, WORKLOADS[part].steps)
+        return in_heats(part, options)
     if part == "prepare":
         # Two processes running the same code can differ by the 2% in question, so this takes more of them.
         return race(["plain_prepared", "plain_eager"], "small", options.precision, 2 * options.rounds, 20, 3)

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor, nn
 
 import accel
-from accel.models.builder import ModelBuilder, model_builder
+from accel.models.builder import ModelBuilder
+from accel.models.config import make_config
 from accel.plan.resolve import resolve
-from benchmarks.speed.plain import PlainModel
+from benchmarks.speed.plain import PlainLlama, PlainModel
 from benchmarks.speed.workloads import CLIP, IGNORED, LR, Workload
 
 Batch = dict[str, Tensor]
@@ -33,7 +34,7 @@ class Setup:
 
     def builder(self) -> ModelBuilder:
         """The source of every contestant's first weights."""
-        return model_builder(resolve(self.workload.settings()).settings, vocab_size=self.workload.vocabulary)
+        return ModelBuilder(make_config(self.workload.model, **self.workload.model_options()))
 
     def batches(self, adapt: Callable[[Batch], Batch] = dict) -> Iterator[Batch]:
         """On the host, as a loader would give them."""
@@ -56,17 +57,57 @@ def accel_train(setup: Setup) -> Step:
     return lambda: engine.train_step(
         engine.shard(next(batches)),
         lambda model, batch: model(**batch),
-        count=lambda batch: int((batch["labels"] != IGNORED).sum()),
+        count=_labelled,
     )
 
 
+def accel_fused(setup: Setup) -> Step:
+    """Transformers' class under `accel.prepare(fuse=True)`, with the allocator as it comes."""
+    model, batches = _transformers_model(setup), setup.batches(_for_transformers)
+    engine = accel.prepare(model, lr=LR, clip=CLIP, precision=setup.precision, fuse=True)
+    return lambda: engine.train_step(
+        engine.shard(next(batches)), lambda model, batch: model(**batch).loss, count=_labelled
+    )
+
+
+def _labelled(batch: Batch) -> int:
+    return int((batch["labels"] != IGNORED).sum())
+
+
 def accelerate(setup: Setup) -> Step:
+    return _under_accelerate(setup, _transformers_model(setup), setup.batches(_for_transformers))
+
+
+def padding_free(setup: Setup) -> Step:
+    """Under Accelerate, with Transformers' collator that lays the rows end to end."""
+    from transformers import DataCollatorWithFlattening
+
+    def flatten(batch: Batch) -> Batch:
+        batch = _for_transformers(batch)
+        rows = zip(batch["input_ids"], batch["labels"], batch["attention_mask"].sum(1), strict=True)
+        samples = [{"input_ids": ids[:n].tolist(), "labels": labels[:n].tolist()} for ids, labels, n in rows]
+        return DataCollatorWithFlattening()(samples)
+
+    return _under_accelerate(setup, _transformers_model(setup), setup.batches(flatten))
+
+
+def liger(setup: Setup) -> Step:
+    """Under Accelerate, with Liger's Triton kernels for Llama, which need a GPU."""
+    if accel.get_accelerator().capabilities.host_memory:
+        raise RuntimeError("Liger's kernels need a GPU.")
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    model = _transformers_model(setup)
+    apply_liger_kernel_to_llama(model=model)
+    return _under_accelerate(setup, model, setup.batches(_for_transformers))
+
+
+def _under_accelerate(setup: Setup, model: nn.Module, batches: Iterator[Batch]) -> Step:
     from accelerate import Accelerator
 
     mixed = "no" if setup.precision == "fp32" else setup.precision
     on_cpu = accel.get_accelerator().device.type == "cpu"
     accelerator = Accelerator(device_placement=False, mixed_precision=mixed, cpu=on_cpu)
-    model, batches = _transformers_model(setup), setup.batches(_for_transformers)
     model, optimizer = accelerator.prepare(model, _adamw(model))
 
     def step() -> Tensor:
@@ -113,7 +154,13 @@ def deepspeed(setup: Setup) -> Step:
 def plain_eager(setup: Setup, compiled: bool = False) -> Step:
     hw, model, batches = accel.get_accelerator(), _plain_model(setup), setup.batches(_for_plain)
     optimizer = _adamw(model)
-    forward = torch.compile(model) if compiled else model
+    forward = model
+    if compiled and setup.workload.model == "llama":
+        # Its 30 blocks share one compilation.
+        for block in model.blocks:
+            block.compile()
+    elif compiled:
+        forward = torch.compile(model)
 
     def step() -> Tensor:
         with hw.autocast(setup.precision):
@@ -185,10 +232,9 @@ def _transformers_model(setup: Setup) -> Any:
     import transformers
 
     accel.models.export(setup.builder(), setup.folder / "model")
-    if setup.workload.model == "bert":
-        auto, options = transformers.AutoModelForMaskedLM, {}
-    else:
-        auto, options = transformers.AutoModelForCausalLM, {"activation_function": "gelu_pytorch_tanh"}
+    family = setup.workload.model
+    auto = transformers.AutoModelForMaskedLM if family == "bert" else transformers.AutoModelForCausalLM
+    options = {"activation_function": "gelu_pytorch_tanh"} if family == "gpt2" else {}
     model = auto.from_pretrained(setup.folder / "model", attn_implementation="sdpa", **options)
     model.config.use_cache = False
     # Loaded weights are views of the mapped file, which are not aligned as a fresh tensor is.
@@ -200,19 +246,22 @@ def _transformers_model(setup: Setup) -> Any:
 def _for_transformers(batch: Batch) -> Batch:
     if "masked_positions" in batch:
         return {name: tensor for name, tensor in batch.items() if name != "masked_positions"}
+    if "attention_mask" in batch:
+        return batch | {"labels": batch["labels"].roll(1, 1)}
     return batch | {"shift_labels": batch["labels"]}
 
 
 def _plain_model(setup: Setup) -> nn.Module:
     builder = setup.builder()
-    model = PlainModel(builder.config)
+    model = (PlainLlama if setup.workload.model == "llama" else PlainModel)(builder.config)
     for name, parameter in model.named_parameters():
         parameter.data = builder.weight(name)
     return model.to(accel.get_accelerator().device)
 
 
 def _for_plain(batch: Batch) -> Batch:
-    if batch.pop("masked_positions", None) is None:
+    batch.pop("masked_positions", None)
+    if "attention_mask" not in batch:
         return batch
     return batch | {"masked": (batch["labels"].flatten() != IGNORED).nonzero()[:, 0]}
 

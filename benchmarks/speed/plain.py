@@ -1,5 +1,6 @@
-"""GPT-2 and BERT as one would write them for speed: fused qkv, SDPA, a head on labelled tokens only."""
+"""The models as one would write them for speed: fused qkv, SDPA, a head on labelled tokens only."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -73,3 +74,48 @@ class PlainModel(nn.Module):
             return F.cross_entropy(self.head(self.norm(x)), labels)
         x = self.transform["norm"](F.gelu(self.transform["dense"](x[masked])))
         return F.cross_entropy(self.head(x), labels[masked])
+
+
+class LlamaBlock(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        width, self.head_size = config.hidden, config.head_size
+        self.group = config.heads // config.kv_heads
+        self.attention_norm, self.mlp_norm = (nn.RMSNorm(width, config.norm_eps) for _ in range(2))
+        self.attention = _unbiased(qkv=(width, width + 2 * width // self.group), out=(width, width))
+        self.mlp = _unbiased(gate=(width, config.mlp), up=(width, config.mlp), down=(config.mlp, width))
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        groups = self.attention["qkv"](self.attention_norm(x)).unflatten(
+            -1, (-1, self.group + 2, self.head_size)
+        )
+        q, k, v = (part.flatten(2, 3).transpose(1, 2) for part in groups.split([self.group, 1, 1], 3))
+        q, k = (part * cos + part.roll(self.head_size // 2, -1) * sin for part in (q, k))
+        # The padding comes last, so no real token sees it.
+        seen = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        x = x + self.attention["out"](seen.transpose(1, 2).flatten(2))
+        normed = self.mlp_norm(x)
+        return x + self.mlp["down"](F.silu(self.mlp["gate"](normed)) * self.mlp["up"](normed))
+
+
+class PlainLlama(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.embedding = nn.ModuleDict({"tokens": nn.Embedding(config.vocab_size, config.hidden)})
+        self.blocks = nn.ModuleList(LlamaBlock(config) for _ in range(config.layers))
+        self.norm = nn.RMSNorm(config.hidden, config.norm_eps)
+        frequencies = config.rotary_base ** -(torch.arange(0, config.head_size, 2) / config.head_size)
+        angles = torch.outer(torch.arange(config.seq_len), frequencies)
+        self.register_buffer("cos", torch.cat([angles.cos(), angles.cos()], -1))
+        self.register_buffer("sin", torch.cat([-angles.sin(), angles.sin()], -1))
+
+    def forward(self, input_ids: Tensor, labels: Tensor, attention_mask: Tensor, masked: Tensor) -> Tensor:
+        x = self.embedding["tokens"](input_ids)
+        for block in self.blocks:
+            x = block(x, self.cos, self.sin)
+        logits = F.linear(self.norm(x.flatten(0, 1)[masked]), self.embedding["tokens"].weight)
+        return F.cross_entropy(logits, labels.flatten()[masked])
+
+
+def _unbiased(**sizes: tuple[int, int]) -> nn.ModuleDict:
+    return nn.ModuleDict({name: nn.Linear(*size, bias=False) for name, size in sizes.items()})

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.speed.contestants import Setup, accel_train
+from benchmarks.speed import contestants
 from benchmarks.speed.workloads import WORKLOADS
 
-_SHOWN = 6
+_SHOWN = 10
 
 
 def main(words: list[str] | None = None) -> None:
@@ -20,7 +20,7 @@ def main(words: list[str] | None = None) -> None:
     workload = WORKLOADS[parser.parse_args(words).workload]
     samples: dict[str, list[float]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder:
-        step = accel_train(Setup(workload, "fp32", Path(folder)))
+        step = getattr(contestants, workload.ours)(contestants.Setup(workload, "fp32", Path(folder)))
         step(), step()
         for _ in range(workload.turns * workload.steps):
             with torch.profiler.profile() as profile, torch.profiler.record_function("Python"):

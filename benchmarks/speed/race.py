@@ -29,6 +29,8 @@ class Record:
     # The most over all rounds. On the CPU it is the whole process's resident size.
     peak_bytes: int = 0
     error: str | None = None
+    # accel's times in the same turns, where the contestants ran in several heats.
+    beside: list[float] = field(default_factory=list)
 
     @property
     def median(self) -> float:

@@ -9,13 +9,17 @@ from benchmarks.speed.workloads import WORKLOADS
 Records = dict[str, Record]
 
 CONTESTANTS = {
-    "accel_train": "accel",
+    "accel_train": "accel's own class",
+    "accel_fused": "Transformers under accel, fused",
     "accelerate": "Transformers under Accelerate",
     "deepspeed": "Transformers under DeepSpeed",
+    "padding_free": "Transformers under Accelerate, padding-free",
+    "liger": "Transformers under Accelerate, with Liger",
     "plain_eager": "plain loop",
     "plain_compiled": "plain loop, compiled",
 }
-_SPEED_UPS = {"small": 1.6, "vocab": 1.8, "bert": 5.0}
+_SPEED_UPS = {"small": 1.6, "vocab": 1.8, "bert": 5.0, "bert-dropout": 4.0, "finetune": 2.3}
+_MEMORY_SHARES = {"vocab": 0.5, "finetune": 0.6}
 _SAME_LOSS = 1e-4
 
 
@@ -28,7 +32,7 @@ def render(results: dict[str, Records], matmul_flops: float, precision: str) -> 
 
 
 def _workload(name: str, records: Records, matmul_flops: float) -> str:
-    flops, ours = WORKLOADS[name].necessary_flops(), records["accel_train"]
+    flops, ours = WORKLOADS[name].necessary_flops(), records[WORKLOADS[name].ours]
     title = f"`{name}`: {WORKLOADS[name]}."
     if ours.error or records["matmul"].error:
         return title
@@ -40,13 +44,13 @@ def _workload(name: str, records: Records, matmul_flops: float) -> str:
             "" if record is ours else _spread(_ratios(record, ours), "{:.2f}", "×"),
             f"{flops / record.median / rate:.0%}",
             _megabytes(record),
-            "" if record is ours else f"{_loss_gap(record, ours):.0e}",
+            "" if record is ours or WORKLOADS[name].dropout else f"{_loss_gap(record, ours):.0e}",
         ]
         for key, label in CONTESTANTS.items()
         if (record := records.get(key)) and not record.error
     ]
-    header = ["", "step", "accel's speed-up", "share of the product rate", "peak memory", "loss differs by"]
-    floor = f"{flops / rate * 1e3:,.0f} ms at the product rate of {rate / 1e9:,.0f} GFLOP/s"
+    header = ["", "step", "accel's speed-up", "share of the matmul rate", "peak memory", "loss differs by"]
+    floor = f"{flops / rate * 1e3:,.0f} ms at the matmul rate of {rate / 1e9:,.0f} GFLOP/s"
     return f"{title}\nA step needs {flops / 1e9:.1f} GFLOP: {floor}.\n\n{_table(header, rows)}"
 
 
@@ -76,7 +80,7 @@ def _targets(results: dict[str, Records], precision: str) -> Iterator[list[str]]
 
 
 def _workload_targets(name: str, ran: Records, precision: str) -> Iterator[list[str]]:
-    ours = ran.get("accel_train")
+    ours = ran.get(WORKLOADS[name].ours)
     peers = {key: record for key, record in ran.items() if key in CONTESTANTS and record is not ours}
     if not ours or not peers:
         return
@@ -86,18 +90,18 @@ def _workload_targets(name: str, ran: Records, precision: str) -> Iterator[list[
         yield _row(
             f"`{name}`, against Accelerate", f"{target:g}×", result, statistics.median(ratios) >= target
         )
-        if name == "vocab":
+        if limit := _MEMORY_SHARES.get(name):
             share = ours.peak_bytes / main.peak_bytes
-            yield _row(
-                "`vocab`, peak memory against Accelerate's", "at most 50%", f"{share:.0%}", share <= 0.5
-            )
-    if others := {key: _ratios(record, ours) for key, record in peers.items() if key != "accelerate"}:
+            measure = f"`{name}`, peak memory against Accelerate's"
+            yield _row(measure, f"at most {limit:.0%}", f"{share:.0%}", share <= limit)
+    rivals = peers.keys() - {"accelerate", "accel_train", "accel_fused"}
+    if others := {key: _ratios(peers[key], ours) for key in rivals}:
         best = min(others, key=lambda key: statistics.median(others[key]))
         result = f"{_spread(others[best], '{:.2f}', '×')}: {CONTESTANTS[best]}"
         yield _row(
             f"`{name}`, against the best other peer", "ahead", result, statistics.median(others[best]) > 1
         )
-    if precision == "fp32":
+    if precision == "fp32" and not WORKLOADS[name].dropout:
         gap = max(_loss_gap(record, ours) for record in peers.values())
         measure = f"`{name}`, loss against every peer's over {len(ours.losses)} steps"
         yield _row(measure, "within 1e-04", f"{gap:.0e}", gap <= _SAME_LOSS)
@@ -105,7 +109,7 @@ def _workload_targets(name: str, ran: Records, precision: str) -> Iterator[list[
 
 def _ratios(slower: Record, faster: Record) -> list[float]:
     """Turn by turn, which cancels the machine's drift."""
-    return [a / b for a, b in zip(slower.seconds, faster.seconds, strict=True)]
+    return [a / b for a, b in zip(slower.seconds, slower.beside or faster.seconds, strict=True)]
 
 
 def _loss_gap(one: Record, other: Record) -> float:

@@ -1,6 +1,7 @@
 """That the benchmark compares like with like and reads its records rightly. It times nothing here."""
 
 import math
+from dataclasses import replace
 from itertools import product
 
 import pytest
@@ -22,14 +23,21 @@ def on_the_host(monkeypatch):
 
 def tiny(model, folder):
     workload = Workload(model, 2, 16, 2, batch=3, seq_len=24, vocabulary=40, turns=1, steps=1)
+    if model == "llama":
+        workload = replace(workload, kv_heads=1, mlp=24)
     return contestants.Setup(workload, "fp32", folder)
 
 
 @pytest.mark.parametrize(
-    ("model", "peer"), [*product(["gpt2", "bert"], ["plain_eager", "accelerate"]), ("gpt2", "plain_prepared")]
+    ("model", "peer"),
+    [
+        *product(["gpt2", "bert", "llama"], ["plain_eager", "accelerate", "accel_fused"]),
+        ("gpt2", "plain_prepared"),
+        ("llama", "padding_free"),
+    ],
 )
 def test_peers_train_the_same_run(model, peer, tmp_path):
-    if peer == "accelerate":
+    if not peer.startswith("plain"):
         pytest.importorskip("accelerate")
     ours, theirs = (
         contestants.accel_train(tiny(model, tmp_path)),
@@ -50,6 +58,17 @@ def test_necessary_work_is_torchs_count_of_the_linear_layers_plus_visible_pairs(
         setup.workload.necessary_flops()
         == counts[torch.ops.aten.mm] + counts[torch.ops.aten.addmm] + attention
     )
+
+
+def test_necessary_work_of_llama_is_what_the_fused_model_multiplies_plus_visible_pairs(tmp_path):
+    pytest.importorskip("transformers")
+    setup = tiny("llama", tmp_path)
+    step = contestants.accel_fused(setup)
+    with FlopCounterMode(display=False) as counter:
+        step()
+    counts = counter.get_flop_counts()["Global"]
+    visible_pairs = sum(length * (length + 1) // 2 for length in (3, 14, 24))
+    assert setup.workload.necessary_flops() == counts[torch.ops.aten.mm] + 2 * visible_pairs * 2 * 16 * 6
 
 
 def test_contestant_that_fails_is_recorded_and_the_others_go_on():

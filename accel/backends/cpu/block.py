@@ -11,9 +11,7 @@ from torch import Tensor
 from accel.backends.cpu.attention import LARGEST_HEAD
 from accel.backends.cpu.library import address, checked_backward, keep_for_backward, run, takes
 from accel.backends.cpu.products import FEWEST_ROWS
-
-# Tokens times the MLP's width. From here on memory matters more than the 1% that recomputing costs.
-LEAN_FROM = 2**21
+from accel.backends.sizes import LEAN_FROM
 
 
 def transformer_block(
