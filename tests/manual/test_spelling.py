@@ -1,7 +1,9 @@
 """A call in Python is answered in keywords, and a command in flags."""
 
 import pytest
+import torch
 
+import accel
 from accel.errors import SettingsError
 from accel.plan.spelling import as_keywords, names_keywords
 
@@ -61,3 +63,24 @@ def test_a_function_names_its_own_arguments_and_leaves_their_text():
 def test_a_call_from_a_command_keeps_the_flags():
     with pytest.raises(SettingsError, match="Use --model bert or --shard-bytes 5"):
         exec("refuse('x')", {"__name__": "accel.launchers.commands.export", "refuse": refuse})
+
+
+@pytest.mark.parametrize(
+    ("call", "keyword"),
+    [
+        (lambda: accel.prepare(torch.nn.Linear(2, 2), micro_batch=0), "micro_batch must be at least 1"),
+        (lambda: accel.prepare(torch.nn.Linear(2, 2), lr=0.1, min_lr=1, schedule="linear"), "min_lr=1"),
+        (lambda: accel.models.build_model("gpt2", hidden=30, heads=4), "Use hidden=32"),
+        (lambda: accel.models.generate(accel.models.build_model("gpt2"), [[1]], top_k=-1), "top_k is"),
+    ],
+)
+def test_the_public_functions_name_keywords(call, keyword):
+    with pytest.raises(accel.AccelError, match=keyword) as caught:
+        call()
+    assert "--" not in str(caught.value)
+
+
+def test_the_plan_of_prepare_names_keywords():
+    plan = accel.prepare(torch.nn.Linear(2, 2), backend="cpu", micro_batch=2, job_name="x").plan
+    assert "set by micro_batch" in str(plan) and "job_name has no effect" in str(plan)
+    assert "--micro-batch" not in str(plan.to_json())

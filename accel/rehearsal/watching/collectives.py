@@ -7,8 +7,9 @@ import torch.distributed as dist
 from torch._ops import OpOverload
 
 from accel.rehearsal.journal import JournalWriter
-from accel.rehearsal.watching.frames import Args, Kwargs, tensors_in
+from accel.rehearsal.watching.frames import Args, Kwargs
 from accel.simulators.callers import callers
+from accel.simulators.operators import tensors_in
 
 # The first of these in an operator's name, without underscores, says what it is.
 _KINDS = {

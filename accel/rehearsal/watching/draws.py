@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_map_only
 from accel.backends import kernel_checks
 from accel.backends.base import Accelerator
 from accel.data.randomness import host_state_kept, seed_host
-from accel.rehearsal.watching.frames import Args, Kwargs, tensors_in
+from accel.rehearsal.watching.frames import Args, Kwargs
 from accel.simulators import attention
+from accel.simulators.operators import tensors_in
 
 _HALVES = (torch.float16, torch.bfloat16)
 # Their draws happen inside a kernel.

@@ -9,7 +9,6 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from accel.simulators.callers import stack
 
@@ -75,12 +74,3 @@ def unobserved() -> Iterator[None]:
         torch.no_grad(),
     ):
         yield
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, (list, tuple, dict)):
-        items = value.values() if isinstance(value, dict) else value
-        return [tensor for item in items for tensor in tensors_in(item)]
-    return []

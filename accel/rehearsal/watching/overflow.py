@@ -5,7 +5,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from accel.rehearsal.journal import JournalWriter
-from accel.rehearsal.watching.frames import Args, Kwargs, tensors_in
+from accel.rehearsal.watching.frames import Args, Kwargs
+from accel.simulators.operators import tensors_in
 
 _FP16_MAX = torch.finfo(torch.float16).max
 

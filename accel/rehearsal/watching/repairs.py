@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_map, tree_map_only
 
 from accel.backends.base import Accelerator
 from accel.rehearsal.journal import JournalWriter
-from accel.rehearsal.watching.frames import Args, Kwargs, direct_caller, expects, tensors_in
+from accel.rehearsal.watching.frames import Args, Kwargs, direct_caller, expects
+from accel.simulators.operators import tensors_in
 
 Call = tuple[Args, Kwargs]
 

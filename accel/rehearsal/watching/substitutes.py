@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from accel.rehearsal.watching.frames import tensors_in
 from accel.simulators import rules
+from accel.simulators.operators import tensors_in
 
 _ATTENTION = "Use F.scaled_dot_product_attention or hw.attention, which take the card's fused kernel."
 ADVICE = {

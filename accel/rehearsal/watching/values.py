@@ -19,9 +19,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from accel.rehearsal.journal import JournalWriter
 from accel.rehearsal.trace import INPUT, PRECISIONS, Summary, Value
-from accel.rehearsal.watching.frames import Args, Kwargs, tensors_in, unobserved
+from accel.rehearsal.watching.frames import Args, Kwargs, unobserved
 from accel.rehearsal.watching.summaries import readable, summarise
 from accel.simulators.callers import Place, is_users, place_of, users_place
+from accel.simulators.operators import tensors_in
 
 MAX_VALUES = 100_000
 # Of one call or module in one step. A long evaluation would otherwise fill the trace.

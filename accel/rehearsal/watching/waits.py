@@ -10,8 +10,9 @@ from torch import Tensor
 
 from accel.backends.base import Accelerator
 from accel.rehearsal.journal import JournalWriter
-from accel.rehearsal.watching.frames import Args, Kwargs, direct_caller, tensors_in
+from accel.rehearsal.watching.frames import Args, Kwargs, direct_caller
 from accel.simulators.callers import Place, callers, is_plumbing, is_users
+from accel.simulators.operators import tensors_in
 
 _READ = "reads a value (as in .item(), float(x) or `if x`)"
 _SIZED = "needs the device's values to size its result"

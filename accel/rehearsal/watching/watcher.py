@@ -18,7 +18,7 @@ from accel.rehearsal.journal import JournalWriter
 from accel.rehearsal.rank import BackwardPass, Watcher
 from accel.rehearsal.watching.collectives import note_collective
 from accel.rehearsal.watching.draws import Draws, is_draw
-from accel.rehearsal.watching.frames import Args, Kwargs, direct_caller, tensors_in, unobserved
+from accel.rehearsal.watching.frames import Args, Kwargs, direct_caller, unobserved
 from accel.rehearsal.watching.imports import CudaImports
 from accel.rehearsal.watching.overflow import OverflowWatch
 from accel.rehearsal.watching.repairs import Repairs
@@ -26,6 +26,7 @@ from accel.rehearsal.watching.values import Tracer
 from accel.rehearsal.watching.waits import HostWaits
 from accel.simulators import rules, startup
 from accel.simulators.callers import callers, is_users
+from accel.simulators.operators import tensors_in
 
 _HALVES = {torch.float16: "fp16", torch.bfloat16: "bf16"}
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
