@@ -94,7 +94,7 @@ def test_without_amp_c_the_plan_picks_another_kernel_and_says_why(site):
 
 def test_an_extension_built_for_another_torch_is_reported_with_its_cause(site):
     (site / "amp_C.py").write_text("raise ImportError('undefined symbol: _ZN3c104cuda')")
-    with pytest.raises(BackendError, match=r"undefined symbol.*--optimizer-kernel torch-fused"):
+    with pytest.raises(BackendError, match=r'undefined symbol.*optimizer_kernel="torch-fused"'):
         accel.prepare(network(), **SETTINGS)
 
 
@@ -181,7 +181,7 @@ def test_loading_an_earlier_checkpoint_takes_the_step_count_back(
 @pytest.mark.parametrize("decay", [0, 0.1])
 def test_the_plan_says_when_apex_lamb_is_adam(site, decay):
     notes = accel.prepare(network(), optimizer="apex-lamb", weight_decay=decay, **SETTINGS).plan.notes
-    assert any("is Adam" in note and "--optimizer lamb" in note for note in notes) == (not decay)
+    assert any("is Adam" in note and 'optimizer="lamb"' in note for note in notes) == (not decay)
 
 
 def test_fused_lamb_neither_wipes_nor_clips_the_gradients(site):
