@@ -14,8 +14,10 @@ plugins:
           paths: [.]
           options:
             docstring_style: google
+            filters: ["!^_"]
             heading_level: 3
             members_order: source
+            merge_init_into_class: true
             separate_signature: true
             show_if_no_docstring: true
             show_root_heading: true
