@@ -10,7 +10,7 @@ from accel.backends.base import Accelerator
 from accel.fusion.calls import fused_call
 from accel.fusion.layers import replace_layers
 from accel.fusion.proofs import Prover
-from accel.fusion.twin import Twins
+from accel.fusion.twin import Twins, has_hub_kernel
 from accel.parallel.calls import wrap_call
 
 _SENTENCES = "_accel_fusion"
@@ -61,7 +61,7 @@ def _transformers_models(module: nn.Module, name: str) -> Iterator[tuple[str, nn
 def _fuse(model: nn.Module, hw: Accelerator, pipelined: bool) -> list[str]:
     for name, module in model.named_modules():
         # A twin would run these on the real weights.
-        if "forward" in vars(module) or "_accel_wrappers" in vars(module):
+        if ("forward" in vars(module) and not has_hub_kernel(module)) or "_accel_wrappers" in vars(module):
             return [
                 f"fuse replaced nothing, because other code has replaced the call of {name or 'the model'}."
             ]

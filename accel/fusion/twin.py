@@ -39,6 +39,8 @@ class Twins:
         own = vars(twin)
         own.update({k: copy.copy(v) if isinstance(v, (dict, set)) else v for k, v in vars(module).items()})
         own["training"] = True
+        if has_hub_kernel(module):
+            del own["forward"]
         own["_parameters"] = {name: self._weight(name, one) for name, one in module._parameters.items()}
         own["_buffers"] = {name: _on_host(one) for name, one in module._buffers.items()}
         own["_modules"] = type(module._modules)(
@@ -67,6 +69,11 @@ class Twins:
         if getattr(config, "_experts_implementation", None):
             config._experts_implementation = "eager"
         return config
+
+
+def has_hub_kernel(module: nn.Module) -> bool:
+    """Whether Transformers has put a downloaded kernel in place of the `forward` that the class shows."""
+    return "forward" in vars(module) and hasattr(module, "kernel_layer_name")
 
 
 def random_values(*shape: int, seed: int = 0) -> Tensor:
@@ -113,6 +120,10 @@ class Watcher(TorchFunctionMode):
             return F.linear(narrow, weight[:, -_RANK:], *bias, **kwargs)
         elif func is F.cross_entropy:
             self.targets.append(args[1])
+            if type(args[0]) is not Tensor:
+                # Deferred logits run the head now, and torch has switched this mode off for the call.
+                with self:
+                    return args[0].__torch_function__(func, types, args, kwargs)
         result = func(*args, **kwargs)
         if func is torch.arange:
             self.counted.add(len(result))
