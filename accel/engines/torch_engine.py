@@ -1,7 +1,7 @@
 """The engine that stands on torch alone: one process, or any layout on the mesh."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from accel.parallel.mesh import uses_fsdp
 from accel.parallel.parallelize import parallelize
 from accel.parallel.pieces import Piece
 from accel.parallel.pipeline import Passes, Pipeline
+from accel.parallel.recompute import scratch_statistics
 from accel.parallel.split_checks import check_gradients_agree
 
 
@@ -113,7 +114,7 @@ class TorchEngine(Engine):
         self._pipeline.run(
             [
                 Passes(
-                    partial(self._forward_pass, part),
+                    partial(self._stage_forward, part),
                     partial(self._run_loss, part, loss_fn),
                     partial(finish, part),
                     partial(self._stage_backward, part, part is parts[-1]),
@@ -123,9 +124,19 @@ class TorchEngine(Engine):
         )
 
     @contextmanager
+    def _stage_forward(self, part: MicroBatch) -> Iterator[None]:
+        with self._forward_pass(part), ExitStack() as idle:
+            if part.is_idle:
+                # Batch norm has no other samples to normalise by, and must not remember these.
+                idle.enter_context(batch_norm.counting_samples(True))
+                idle.enter_context(scratch_statistics(self.model))
+            yield
+
+    @contextmanager
     def _stage_backward(self, part: MicroBatch, last: bool, output: Tensor) -> Iterator[None]:
         self._data_parallel.expect_more_passes(not last)
-        with batch_norm.counting_samples(part.share > 0), self._backward_pass(output), self._split_logits():
+        counts = part.share > 0 or part.is_idle
+        with batch_norm.counting_samples(counts), self._backward_pass(output), self._split_logits():
             yield
 
     def _update(self, divisor: float) -> StepReport:

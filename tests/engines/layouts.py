@@ -7,6 +7,16 @@ from accel.models.builder import model_builder
 from accel.plan.settings import Settings
 from tests.engines.reference import LENGTH, RECIPE, VOCAB, batch_at, count_tokens, train
 
+FAMILIES = ["gpt2", "neox", "internlm", "bert"]
+MESHES = {
+    "tensor": {"tensor_parallel": 2},
+    "pipeline": {"pipeline": 2},
+    "fsdp-tensor": {"engine": "fsdp", "tensor_parallel": 2},
+    "fsdp-pipeline": {"engine": "fsdp", "pipeline": 2},
+    "replicas-shards": {"shards": 2},
+    "fsdp-pipeline-tensor": {"engine": "fsdp", "pipeline": 2, "tensor_parallel": 2},
+}
+
 
 def builder(family, task=None, **settings):
     sizes = {"layers": 3, "hidden": 32, "heads": 4, "seq_len": LENGTH}
@@ -14,7 +24,7 @@ def builder(family, task=None, **settings):
         sizes["kv_heads"] = 2
     labels = ("a", "b", "c") if task in ("classify", "multitask") else None
     return model_builder(
-        Settings(model=family, task=task, **sizes, **settings), vocab_size=VOCAB, labels=labels
+        Settings(model=family, task=task, **sizes | settings), vocab_size=VOCAB, labels=labels
     )
 
 

@@ -9,14 +9,12 @@ import torch.nn.functional as F
 import accel
 from tests.engines import layouts
 from tests.engines.launching import on_each_rank
+from tests.engines.layouts import FAMILIES, MESHES
 from tests.engines.reference import batch_at, train
 
 STEPS = 6
-FAMILIES = ["gpt2", "neox", "internlm", "bert"]
 LAYOUTS = {
-    "pipeline": {"pipeline": 2},
-    "tensor": {"tensor_parallel": 2},
-    "both": {"pipeline": 2, "tensor_parallel": 2},
+    **MESHES,
     "three-stages": {"pipeline": 3},
     "fsdp": {"engine": "fsdp"},
     "zero2": {"zero": 2},
@@ -59,10 +57,17 @@ CASES = {
     ],
     3: [("gpt2", None, "three-stages", "plain")],
     4: [
-        *every_family("pipeline", "tensor"),
-        *(("gpt2", None, name, "lamb-zero1") for name in ("pipeline", "tensor")),
+        *every_family("fsdp-tensor", "fsdp-pipeline", "replicas-shards"),
+        # Without an engine, the second pair of ranks is a replica.
+        *(
+            ("gpt2", None, name, variant)
+            for name in ("pipeline", "tensor")
+            for variant in ("plain", "lamb-zero1")
+        ),
+        ("internlm", None, "fsdp-tensor", "bf16"),
+        ("gpt2", None, "fsdp-pipeline", "fp16-master"),
     ],
-    8: every_family("both"),
+    8: [("gpt2", None, "fsdp-pipeline-tensor", "plain")],
 }
 
 

@@ -21,6 +21,8 @@ class MicroBatch:
     share: float
     # Its place in the step, from 1.
     number: int
+    # Whether it is a filler on every rank, as when there are fewer micro-batches than pipeline stages.
+    is_idle: bool = False
 
 
 def split(batch: Any, count: Count | None, plan: Plan, equally_many: bool) -> tuple[list[MicroBatch], float]:
@@ -50,7 +52,10 @@ def split(batch: Any, count: Count | None, plan: Plan, equally_many: bool) -> tu
         filler = filler if counted else lent
     needed = max(settings.pipeline, max(lengths) if equally_many else 1)
     counted += [(filler, 0.0)] * (needed - len(counted))
-    return [MicroBatch(part, items / total, number) for number, (part, items) in enumerate(counted, 1)], total
+    return [
+        MicroBatch(part, items / total, number, is_idle=number > max(lengths))
+        for number, (part, items) in enumerate(counted, 1)
+    ], total
 
 
 def _counted(part: Any, count: Count) -> float:
