@@ -68,9 +68,13 @@ def run_training(request: Request, new_folder: str, back_to: int | None, heart: 
         plan = recipe.plan(builder, machine)
         check_fits(plan)
         assert builder.config.seq_len
-        task = build_task(data, builder.config.seq_len, settings.seed)
-        if isinstance(builder.config, TransformersConfig):
-            task.loss_fn = NextTokenLoss(builder.config)  # type: ignore[assignment]
+        task = build_task(
+            data,
+            builder.config.seq_len,
+            settings.seed,
+            separate_documents=settings.separate_documents,
+            loss_fn=NextTokenLoss(builder.config) if isinstance(builder.config, TransformersConfig) else None,
+        )
         identity = {
             "model": builder.config.to_json(),
             "frozen": on_first_rank(builder.frozen_digest),

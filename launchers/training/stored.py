@@ -106,7 +106,9 @@ def settings_to_store(request: Request, plan: Plan) -> dict[str, Any]:
 def curve_settings(plan: Plan) -> dict[str, Any]:
     """The settings that may change on resume, though the curve then changes too."""
     names = [name for name, field in FIELDS.items() if field.metadata["group"] in ("training", "optimizer")]
-    values = {name: getattr(plan.settings, name) for name in (*names, "precision", "dropout")}
+    values = {
+        name: getattr(plan.settings, name) for name in (*names, "precision", "dropout", "separate_documents")
+    }
     if plan.settings.schedule == "constant":
         del values["steps"]
     return {

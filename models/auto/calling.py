@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from accel.backends.transfers import upload
+from accel.host_copies import host_copy, remember
 from accel.models.auto import library, structure
 from accel.models.auto.config import TransformersConfig
 from accel.ops import IGNORED
@@ -55,9 +57,16 @@ def _takes_shifted_labels(model: PreTrainedModel) -> bool:
 
 def positions_in_documents(documents: Tensor) -> Tensor:
     """Positions that restart with each document, from which Transformers masks the documents apart."""
-    columns = torch.arange(documents.shape[1], device=documents.device).expand_as(documents)
-    is_first = F.pad(documents[:, 1:] != documents[:, :-1], (1, 0))
-    return columns - (columns * is_first).cummax(1).values
+    # On the host where possible, so that attention can read them without waiting for the device.
+    known = host_copy(documents)
+    ids = documents if known is None else known
+    columns = torch.arange(ids.shape[1], device=ids.device)
+    positions = columns - (columns * (ids != ids.roll(1, 1))).cummax(1).values
+    if positions.device == documents.device:
+        return positions
+    moved = upload(positions, documents.device)
+    remember(moved, positions)
+    return moved
 
 
 class _Reached(Exception):
