@@ -1,7 +1,7 @@
 """Which of a backend's kernels, or which portable form, computes a call of attention."""
 
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -10,14 +10,12 @@ from accel.backends import masked_attention
 from accel.backends.attention import sdpa_attention
 from accel.backends.attention_trials import ATTENTION_TRIALS
 from accel.backends.grouped_attention import grouped_attention
-from accel.backends.kernel_checks import POLICY, TRIALS, may_use
+from accel.backends.kernel_checks import POLICY, TRIALS, Function, may_use
 from accel.backends.packing import Lengths
 from accel.masks import Mask
 
 if TYPE_CHECKING:
     from accel.backends.base import Accelerator
-
-Function = TypeVar("Function")
 
 TRIALS.update(ATTENTION_TRIALS)
 

@@ -28,7 +28,17 @@ class Event(Protocol):
 
 
 class Accelerator(ABC):
-    """One kind of device. The constructor raises, with the cause, where the backend cannot be used."""
+    """One kind of device. The constructor raises, with the cause, where the backend cannot be used.
+
+    A backend subclasses this, sets `name`, `device_type` and `capabilities`, and writes the abstract methods.
+
+    Example:
+        ```python
+        hw = accel.get_accelerator()
+        with hw.autocast("bf16"):
+            loss = model(batch.to(hw.device))
+        ```
+    """
 
     name: str
     device_type: str
@@ -103,7 +113,7 @@ class Accelerator(ABC):
         """Choose between compiling operators online and prebuilt ones, where the backend has both."""
 
     def set_tf32(self, enabled: bool) -> None:  # noqa: B027
-        """Let fp32 matrix products round their inputs, where `capabilities.tf32` says they can."""
+        """Let fp32 matmuls round their inputs, where `capabilities.tf32` says they can."""
 
     def tune_process(self) -> None:  # noqa: B027
         """Apply process-wide settings that speed training. Called only in a process that accel owns."""
@@ -138,7 +148,7 @@ class Accelerator(ABC):
         return "out of memory" in said or "can't allocate memory" in said
 
     def autocast(self, precision: str) -> AbstractContextManager[Any]:
-        """Run matrix products in "bf16" or "fp16". "fp32" changes nothing."""
+        """Run matmuls in "bf16" or "fp16". "fp32" changes nothing."""
         if precision == "fp32":
             return nullcontext()
         if precision not in ("bf16", "fp16"):

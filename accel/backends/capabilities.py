@@ -6,7 +6,13 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Capabilities:
-    """What one backend's devices can do. Dtypes are named fp64, fp32, bf16 and fp16."""
+    """What one backend's devices can do. Dtypes are named fp64, fp32, bf16 and fp16.
+
+    Example:
+        ```python
+        capabilities = accel.Capabilities(hardware="Toy 1", dtypes=frozenset({"fp32", "fp16"}))
+        ```
+    """
 
     # What reasons call the hardware: "Tesla V100 (compute capability 7.0)".
     hardware: str

@@ -37,6 +37,7 @@ _AMD_WITHOUT_BF16 = re.compile(r"gfx([6-8]..|90[02469c]|10..)")
 class CudaAccelerator(Accelerator):
     name = "cuda"
     device_type = "cuda"
+    _runs_triton = True
 
     def __init__(self) -> None:
         _require_gpu()
@@ -49,7 +50,8 @@ class CudaAccelerator(Accelerator):
         self._has_flash_attention = _has_bf16(oldest)
         self._kernels: dict[str, Callable[..., Tensor]] = {"rms_norm": _rms_norm}
         # Triton, in which Liger is written, needs tensor cores.
-        has_liger = generation >= _TENSOR_CORES and find_spec("liger_kernel") and find_spec("triton")
+        has_triton = self._runs_triton and generation >= _TENSOR_CORES and find_spec("triton")
+        has_liger = has_triton and find_spec("liger_kernel")
         if has_liger:
             self._kernels |= import_module("accel.backends.liger").KERNELS
         # torch.cuda.is_bf16_supported() is also true where bf16 is only emulated.

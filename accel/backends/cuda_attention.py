@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from accel.backends.attention_routes import outside_graphs
 from accel.backends.packing import Lengths
 
 # Widths and strides are multiples of this many elements, because the kernels read 16 bytes at once.
@@ -46,8 +47,16 @@ def variable_length_attention(
         k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for part in (k, v))
     q, k, v = (_aligned(part)[None] for part in (q, k, v))
     kind = _TOP_LEFT_CAUSAL if causal else _NO_MASK
-    out = torch.ops.aten._efficient_attention_forward(q, k, v, None, *bounds, 0.0, kind, True, scale=scale)[0]
-    return out.squeeze(0)
+    # The compiler cannot trace this kernel's backward pass: torch's meta function has the wrong signature.
+    return outside_graphs(_efficient)(q, k, v, bounds, kind, scale).squeeze(0)
+
+
+def _efficient(
+    q: Tensor, k: Tensor, v: Tensor, bounds: tuple[Tensor, Tensor, int, int], kind: int, scale: float
+) -> Tensor:
+    return torch.ops.aten._efficient_attention_forward(q, k, v, None, *bounds, 0.0, kind, True, scale=scale)[
+        0
+    ]
 
 
 def _aligned(tensor: Tensor) -> Tensor:

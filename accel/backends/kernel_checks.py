@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,6 +16,7 @@ from accel.backends.selection import accelerator_for
 if TYPE_CHECKING:
     from accel.backends.base import Accelerator
 
+Function = TypeVar("Function", bound=Callable[..., object])
 # Runs a kernel and its reference on a small input, and raises if they differ.
 Trial = Callable[["Accelerator", torch.device, torch.dtype], None]
 # By the kernel's name. The module that defines a reference adds its trial.
@@ -80,12 +81,15 @@ def forget(hw: "Accelerator") -> None:
     _outcomes.pop(hw, None)
 
 
+def constant_while_tracing(function: Function) -> Function:
+    """As `torch.compiler.assume_constant_result`, which would spend seconds importing the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@constant_while_tracing
 def _passes_while_tracing(name: str, device: torch.device, dtype: torch.dtype) -> bool:
     return _passes(accelerator_for(device), name, device, dtype)
-
-
-# What `torch.compiler.assume_constant_result` sets. Calling that would import the compiler, for seconds.
-vars(_passes_while_tracing)["_dynamo_marked_constant"] = True
 
 
 def _passes(hw: "Accelerator", name: str, device: torch.device, dtype: torch.dtype) -> bool:

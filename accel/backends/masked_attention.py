@@ -53,7 +53,7 @@ def attend_as_sequences(attend: AttendPacked, q: Tensor, k: Tensor, v: Tensor, m
             out = part
         else:
             out = part.new_zeros(rows * length, *part.shape[1:]) if out is None else out
-            out.index_copy_(0, call.queries, part)
+            out.index_put_((call.queries,), part)
     return None if out is None else out.unflatten(0, (rows, length)).transpose(1, 2)
 
 

@@ -77,8 +77,9 @@ class Packing:
     def unpack(self, tokens: Tensor) -> Tensor:
         """[tokens, ...] as [batch, length, ...], with zeros for the padding."""
         if self._index is not None:
+            # `index_copy_` would keep the tokens for the backward pass.
             rows = tokens.new_zeros(self.shape[0] * self.shape[1], *tokens.shape[1:])
-            tokens = rows.index_copy_(0, self._index, tokens)
+            tokens = rows.index_put_((self._index,), tokens)
         return tokens.unflatten(0, self.shape)
 
 

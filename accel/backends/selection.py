@@ -36,7 +36,14 @@ _by_device_type: dict[str, Accelerator] = {}
 
 
 class NoSuchHardware(BackendError):
-    """Raised by a backend's constructor when the machine has none of its devices, which is no fault."""
+    """Raised by a backend's constructor when the machine has none of its devices, which is no fault.
+
+    Example:
+        ```python
+        if not vendor.device_count():
+            raise accel.NoSuchHardware("the vendor's driver sees no device")
+        ```
+    """
 
 
 def get_accelerator(name: str | None = None) -> Accelerator:

@@ -1,7 +1,8 @@
 """The sizes at which kernels cut their work. The kernels and the memory estimate both read them here."""
 
 # Logits in one chunk of the loss. Each chunk passes over the whole weight and its gradient, and a device
-# needs more tokens than the host does to hide that behind the arithmetic.
+# needs more tokens than the host does to hide that behind the arithmetic. So there a chunk is as large as the
+# weight, within these two sizes.
 HOST_CHUNK = 2**25
 DEVICE_CHUNK = 2**27
 

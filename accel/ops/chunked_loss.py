@@ -18,7 +18,19 @@ _cross_entropy_rows = dispatched(reference.cross_entropy_rows)
 
 
 def linear_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-    """The mean loss of `hidden` [N, H] through a head [V, H], over the `targets` [N] that are not IGNORED."""
+    """The mean cross-entropy of a vocabulary head, computed in chunks so that the full logits never exist.
+
+    Args:
+        hidden: The hidden states, as [N, H].
+        weight: The head's weight, as [V, H].
+        bias: The head's bias, as [V], or None.
+        targets: Token ids as int64 [N]. Those equal to `IGNORED` do not count.
+
+    Example:
+        ```python
+        loss = ops.linear_cross_entropy(hidden.flatten(0, 1), head.weight, None, labels.flatten())
+        ```
+    """
     if torch.compiler.is_compiling():
         # Tracing would unroll the chunks and keep all of them for the backward pass.
         return torch.compiler.disable(linear_cross_entropy)(hidden, weight, bias, targets)
@@ -42,7 +54,7 @@ def _autocasting(tensor: Tensor) -> bool:
 
 
 class _ChunkedLoss(torch.autograd.Function):
-    """With `early`, gradients are found while each chunk's logits are at hand, saving a second product."""
+    """With `early`, gradients are found while each chunk's logits are at hand, saving a second matmul."""
 
     @staticmethod
     def forward(
@@ -89,9 +101,11 @@ def _sweep(
     wanted: Sequence[bool],
     scale: Tensor,
 ) -> tuple[Tensor, list[Tensor | None]]:
-    """The summed loss, and the `wanted` gradients of `scale` times it. Products are taken in `dtype`."""
+    """The summed loss, and the `wanted` gradients of `scale` times it. Matmuls run in `dtype`."""
     on_host = accelerator_for(hidden.device).capabilities.host_memory
-    size = _rows_in_chunk(len(hidden), len(weight), HOST_CHUNK if on_host else DEVICE_CHUNK)
+    # On a device a chunk grows with the weight, whose gradient each chunk must pass over.
+    most = HOST_CHUNK if on_host else min(max(HOST_CHUNK, weight.numel()), DEVICE_CHUNK)
+    size = _rows_in_chunk(len(hidden), len(weight), most)
     # Sums over chunks are kept in fp32; autograd casts each gradient to its input's dtype.
     d_hidden = hidden.new_empty(hidden.shape) if wanted[0] else None
     d_weight = weight.new_empty(weight.shape, dtype=torch.float32) if wanted[1] else None

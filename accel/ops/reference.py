@@ -10,27 +10,81 @@ IGNORED = -100
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """Layer normalization over the last dimension.
+
+    Args:
+        x: The input, as [..., H].
+        weight: The scale, as [H].
+        bias: The shift, as [H].
+        eps: What is added to the variance.
+
+    Example:
+        ```python
+        hidden = ops.layer_norm(hidden, norm.weight, norm.bias, 1e-5)
+        ```
+    """
     return F.layer_norm(x, weight.shape, weight, bias, eps)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Root-mean-square normalization over the last dimension, computed in fp32.
+
+    Args:
+        x: The input, as [..., H].
+        weight: The scale, as [H].
+        eps: What is added to the mean square.
+
+    Example:
+        ```python
+        hidden = ops.rms_norm(hidden, norm.weight, 1e-6)
+        ```
+    """
     wide = x.float()
     return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
 
 
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
-    """`approximate` is "none" or "tanh"."""
+    """The GELU activation.
+
+    Args:
+        x: The input.
+        approximate: "none" for the exact function, or "tanh" for GPT-2's form.
+
+    Example:
+        ```python
+        hidden = down(ops.gelu(up(hidden), "tanh"))
+        ```
+    """
     return F.gelu(x, approximate=approximate)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """The gated activation `silu(gate) * up`.
+
+    Args:
+        gate: The output of the gate projection.
+        up: The output of the up projection, of the same shape.
+
+    Example:
+        ```python
+        hidden = down(ops.swiglu(gate(hidden), up(hidden)))
+        ```
+    """
     return F.silu(gate) * up
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate the first R features of `x` [B, heads, S, D], pairing feature i with i + R/2.
+    """Rotary positions: rotate the first R features of each head, pairing feature i with i + R/2.
 
-    `cos` and `sin` are fp32 [B or 1, 1, S, R/2].
+    Args:
+        x: Queries or keys, as [B, heads, S, D].
+        cos: The cosines of the angles, as fp32 [B or 1, 1, S, R/2].
+        sin: Their sines, in the same form.
+
+    Example:
+        ```python
+        q, k = ops.rotary(q, cos, sin), ops.rotary(k, cos, sin)
+        ```
     """
     half = cos.shape[-1]
     first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
@@ -45,6 +99,18 @@ def linear_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, ta
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A linear layer's matmul, as `torch.nn.functional.linear` computes it.
+
+    Args:
+        x: The input, as [..., inputs].
+        weight: The weight, as [outputs, inputs].
+        bias: The bias, as [outputs], or None.
+
+    Example:
+        ```python
+        hidden = ops.linear(hidden, layer.weight, layer.bias)
+        ```
+    """
     return F.linear(x, weight, bias)
 
 

@@ -11,8 +11,23 @@ from accel.optim.norms import squared_norms
 class BertAdam(MomentOptimizer):
     """No bias correction, decoupled decay, and each tensor's gradient clipped on its own.
 
-    With `t_total`, the rate rises from 0 over the first `warmup` share of the steps and is
+    With `t_total`, the learning rate rises from 0 over the first `warmup` share of the steps and is
     lr × (1 − progress) afterwards, stopping at 0.
+
+    Args:
+        params: Parameters, or groups of them.
+        lr: The learning rate.
+        warmup: The share of `t_total` over which it rises, or -1 for none.
+        t_total: The number of steps, or -1 for a constant learning rate.
+        betas: The decay rates of the two moments.
+        eps: What is added to the denominator.
+        weight_decay: The decoupled weight decay.
+        max_grad_norm: The norm to which each tensor's gradient is clipped. 0 turns that off.
+
+    Example:
+        ```python
+        optimizer = accel.optim.BertAdam(model.parameters(), lr=5e-5, warmup=0.1, t_total=1000)
+        ```
     """
 
     def __init__(

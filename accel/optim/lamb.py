@@ -14,10 +14,28 @@ from accel.optim.norms import squared_norms
 
 
 class Lamb(MomentOptimizer):
-    """
+    """LAMB as DeepSpeed defines it, with Adam's moments m and v.
+
+    ```text
     u = m / (sqrt(v) + eps) + weight_decay * p
     c = clamp(|p| / |u|, min_coeff, max_coeff), or 1 where either norm is 0
     p -= lr * c * u, times sqrt(1 - b2^t) / (1 - b1^t) with bias_correction
+    ```
+
+    Args:
+        params: Parameters, or groups of them.
+        lr: The learning rate.
+        betas: The decay rates of the two moments.
+        eps: What is added to the denominator.
+        weight_decay: The decoupled weight decay.
+        min_coeff: The lowest trust ratio.
+        max_coeff: The highest trust ratio.
+        bias_correction: Whether the learning rate corrects the moments' bias.
+
+    Example:
+        ```python
+        optimizer = accel.optim.Lamb(model.parameters(), lr=2e-3, weight_decay=0.01)
+        ```
     """
 
     def __init__(

@@ -77,7 +77,7 @@ def test_packed_dropout_drops_the_same_weights_in_both_passes(accelerator, dtype
 
 def test_wrong_lengths_and_layouts_are_explained(accelerator):
     q = torch.zeros(6, 2, 8, device=accelerator.device)
-    with pytest.raises(MaskError, match="add up to 8 tokens, and there are 6.*not a running total"):
+    with pytest.raises(MaskError, match=r"add up to 8 tokens, and there are 6.*not a running total"):
         accelerator.packed_attention(q, q, q, [2, 6])
     with pytest.raises(MaskError, match="cannot have -1 tokens"):
         accelerator.packed_attention(q, q, q, [7, -1])

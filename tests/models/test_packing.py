@@ -41,7 +41,7 @@ def test_documents_in_one_row_equal_rows_of_their_own(accelerator, family, known
 
 def test_documents_are_refused_behind_a_soft_prompt():
     ids, _ = padded()
-    with pytest.raises(ModelError, match="soft prompt.*Leave document_ids out"):
+    with pytest.raises(ModelError, match=r"soft prompt.*Leave document_ids out"):
         tiny("gpt2", soft_prompt=2)(ids, document_ids=ids)
     with pytest.raises(ModelError, match=r"document_ids must be a tensor of shape \[4, 12\]"):
         tiny("gpt2")(ids, document_ids=ids[0])

@@ -6,12 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel.backends.kernel_checks import constant_while_tracing
+
 _MAX_DIMENSIONS = 8
 
 
 def _is_local(*tensors: Tensor) -> bool:
     """Releases of torch_npu differ in which of these operators take a DTensor."""
     return all(type(tensor) in (Tensor, torch.nn.Parameter) for tensor in tensors)
+
+
+@constant_while_tracing
+def _uses_prebuilt_operators() -> bool:
+    return torch.get_device_module("npu").is_jit_compile_false()
 
 
 def rms_norm(vendor: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -40,7 +47,9 @@ def rotary(vendor: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         not (fits and _is_local(x))
         or cos.requires_grad
         or sin.requires_grad
-        or not vendor.npu.is_jit_compile_false()
+        or not (
+            _uses_prebuilt_operators() if torch.compiler.is_compiling() else vendor.npu.is_jit_compile_false()
+        )
     ):
         return NotImplemented
     cos, sin = (torch.cat([table, table], dim=-1).to(x.dtype) for table in (cos, sin))

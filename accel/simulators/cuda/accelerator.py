@@ -8,6 +8,8 @@ from accel.simulators.capabilities import simulated
 
 class SimulatedCudaAccelerator(CudaAccelerator):
     name = "sim-cuda"
+    # Liger's kernels use parts of Triton that its interpreter lacks.
+    _runs_triton = False
 
     def __init__(self) -> None:
         super().__init__()

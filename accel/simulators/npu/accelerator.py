@@ -58,7 +58,15 @@ def simulate(
 ) -> Iterator[SimulatedNpuAccelerator]:
     """Select sim-npu for a block, and for processes started in it, with another profile or memory size.
 
-    `profile` is "910a" or "910b2"; `memory` is bytes, or text like "512MB".
+    Args:
+        profile: "910a" or "910b2".
+        memory: The card's size in bytes, or as text like "512MB".
+
+    Example:
+        ```python
+        with simulate(profile="910a") as hw:
+            assert not hw.is_bf16_supported()
+        ```
     """
     finder.require()
     hw = cast(SimulatedNpuAccelerator, get_accelerator("sim-npu"))

@@ -118,6 +118,33 @@ def in_every_dtype(hw: Accelerator, **variation: Any) -> str:
     return ", ".join(f"{name} {against_formula(hw, name, **variation)}" for name in usable)
 
 
+def packed(hw: Accelerator) -> str:
+    lengths, errors = [9, 1, 11], []
+    sequence = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    same = sequence[:, None] == sequence
+
+    def formula(*qkv: Tensor, sees: Tensor) -> Tensor:
+        q, k, v = (part.transpose(0, 1)[None] for part in qkv)
+        return _formula(q, k, v, sees.float().log(), None)[0].transpose(0, 1)
+
+    for precision in (name for name in TOLERANCE if name in hw.capabilities.dtypes):
+        inputs = [
+            noise(_KEYS, heads, _WIDTH, seed=seed).to(DTYPES[precision])
+            for seed, heads in enumerate((4, 2, 2))
+        ]
+        for causal in (True, False):
+            error = expect_same_function(
+                f"{'causal ' * causal}packed attention in {precision}",
+                hw,
+                partial(hw.packed_attention, lengths=lengths, causal=causal),
+                partial(formula, sees=same.tril() if causal else same),
+                inputs,
+                TOLERANCE[precision],
+            )
+            errors.append(error)
+    return f"error {max(errors):.0e}"
+
+
 def dropout(hw: Accelerator) -> None:
     """With equal scores and the identity as values, the output is the dropped weights themselves."""
     zeros = torch.zeros(4, 4, _WIDTH, _WIDTH, device=hw.device)
@@ -141,5 +168,6 @@ CHECKS = (
     Check("attention: cached keys", partial(in_every_dtype, queries=6)),
     Check("attention: grouped heads", partial(in_every_dtype, key_heads=2)),
     Check("attention: own scale", partial(in_every_dtype, scale=0.05)),
+    Check("attention: packed rows", packed),
     Check("attention: dropout", dropout),
 )
