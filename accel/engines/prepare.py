@@ -108,7 +108,8 @@ def _start(
     if precision.mixes_dtypes:
         state.keep_frozen_halves(precision.half)
     made = [*changes.of_process(before, plan, sets_tf32), *changes.of_model(state, plan, hw)]
-    made += fuse(state.model, hw, settings.pipeline > 1) if settings.fuse else []
+    if settings.fuse:
+        made += fuse(state.model, hw, kernels=settings.kernels, pipelined=settings.pipeline > 1)
     notes += changes.caveats(state, plan)
     state.copy_from_first_rank()
     for table in changes.sparse_tables(state.model) if settings.engine != SINGLE.name else ():

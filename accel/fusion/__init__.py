@@ -1,7 +1,7 @@
 """`fuse=True`: accel's attention, kernels and chunked loss for a Transformers model."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch import nn
@@ -16,7 +16,7 @@ from accel.parallel.calls import wrap_call
 _SENTENCES = "_accel_fusion"
 
 
-def fuse(model: nn.Module, hw: Accelerator, pipelined: bool = False) -> list[str]:
+def fuse(model: nn.Module, hw: Accelerator, *, kernels: bool = True, pipelined: bool = False) -> list[str]:
     """Make, in place, each replacement that computes the same as the model's own code.
 
     Call it before any parallelism is applied. The weights are not read, and may be on the meta device.
@@ -24,6 +24,7 @@ def fuse(model: nn.Module, hw: Accelerator, pipelined: bool = False) -> list[str
     Args:
         model: A Transformers or peft model, or a module that holds some.
         hw: The backend whose kernels to use.
+        kernels: With False, linear layers, norms, activations and rotary embeddings stay as they are.
         pipelined: Whether the model will be cut into stages.
 
     Returns:
@@ -38,7 +39,9 @@ def fuse(model: nn.Module, hw: Accelerator, pipelined: bool = False) -> list[str
     for name, part in _transformers_models(model, ""):
         if _SENTENCES not in vars(part):
             with torch.device("cpu"):
-                vars(part)[_SENTENCES] = _fuse(part, hw, pipelined)
+                vars(part)[_SENTENCES] = _fuse(
+                    part, hw.capabilities.fused_kernels if kernels else (), pipelined
+                )
         sentences += [f"In {name}: {one}" if name else one for one in vars(part)[_SENTENCES]]
     return sentences or [
         f"fuse replaced nothing, because {type(model).__name__} is not a Transformers model."
@@ -58,14 +61,14 @@ def _transformers_models(module: nn.Module, name: str) -> Iterator[tuple[str, nn
         yield from _transformers_models(child, f"{name}.{child_name}".lstrip("."))
 
 
-def _fuse(model: nn.Module, hw: Accelerator, pipelined: bool) -> list[str]:
+def _fuse(model: nn.Module, kernels: Collection[str], pipelined: bool) -> list[str]:
     for name, module in model.named_modules():
         # A twin would run these on the real weights.
         if ("forward" in vars(module) and not has_hub_kernel(module)) or "_accel_wrappers" in vars(module):
             return [
                 f"fuse replaced nothing, because other code has replaced the call of {name or 'the model'}."
             ]
-    twins, kernels = Twins(model), hw.capabilities.fused_kernels
+    twins = Twins(model)
     prover = Prover(model, twins, pipelined)
     sentences = prover.replace_all(kernels)
     if prover.proven.attention or prover.proven.head:

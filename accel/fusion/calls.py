@@ -38,6 +38,7 @@ class Proven:
         attention: Whether its layers take accel's masks.
         documents: Whether they also do for rows whose positions restart.
         padding: Whether its blocks give real tokens the same result without the padding.
+        any_side: Whether they also do for padding on the left, or inside a row.
         pooled: Whether no output depends on the padding, as in a classifier of whole rows.
         head: Whether its loss is a cross-entropy that can take deferred logits.
         shift: The logits at position i are scored against the label at i + shift. None if they are not.
@@ -52,6 +53,7 @@ class Proven:
     attention: bool = False
     documents: bool = False
     padding: bool = False
+    any_side: bool = False
     pooled: bool = False
     head: bool = False
     shift: int | None = None
@@ -159,14 +161,7 @@ def plan_call(model: Any, proven: Proven, given: Mapping[str, Any]) -> FusedCall
         return plan
     keep = keep != 0
     if not keep.all():
-        if proven.pooled:
-            plan.skips_padding = _is_padded_on_the_right(keep, given, model.config)
-        elif proven.padding and plan.labelled is not None and plan.labelled.shape == shape:
-            plan.skips_padding = bool(keep.any() and not (plan.labelled & ~keep).any())
-            if keep.any() and not plan.skips_padding:
-                _report(
-                    proven, given, "Padding is computed, because the loss has targets for padded positions."
-                )
+        plan.skips_padding = _may_skip_padding(model, proven, given, keep, plan.labelled)
         if not plan.skips_padding:
             return plan
     elif mask is None and plan.position_ids is not None:
@@ -197,9 +192,20 @@ def _labelled(proven: Proven, given: Mapping[str, Any]) -> NDArray | None:
     return numpy.pad(labels[:, shift:] != ops.IGNORED, ((0, 0), (0, shift)))
 
 
-def _is_padded_on_the_right(keep: NDArray, given: Mapping[str, Any], config: Any) -> bool:
-    """A classifier reads a row's first token, or its last one that is not the padding token."""
-    ids = _on_host(given.get("input_ids"))
-    if ids is None or not keep[:, 0].all() or (keep[:, 1:] > keep[:, :-1]).any():
+def _may_skip_padding(
+    model: Any, proven: Proven, given: Mapping[str, Any], keep: NDArray, labelled: NDArray | None
+) -> bool:
+    on_the_right = not (keep[:, 1:] > keep[:, :-1]).any()
+    if proven.pooled:
+        # A classifier reads a row's first token, or its last one that is not the padding token.
+        ids, pad = _on_host(given.get("input_ids")), getattr(model.config, "pad_token_id", None)
+        return bool(on_the_right and keep[:, 0].all() and ids is not None and (ids[~keep] == pad).all())
+    if not proven.padding or labelled is None or labelled.shape != keep.shape or not keep.any():
         return False
-    return bool((ids[~keep] == getattr(config, "pad_token_id", None)).all())
+    if (labelled & ~keep).any():
+        why = "the loss has targets at padded positions"
+        if proven.shift and not on_the_right:
+            why += ": with padding on the left, give each row's first token the label -100"
+        _report(proven, given, f"Padding is computed, because {why}.")
+        return False
+    return on_the_right or proven.any_side

@@ -117,7 +117,7 @@ def replace_layers(model: nn.Module, twins: Twins, kernels: Collection[str]) -> 
     sentences = [f"These run on the backend's kernels: {counts}."] if replaced else []
     if left:
         sentences.append(f"{', '.join(sorted(left))} is not replaced: no kernel computes the same.")
-    return sentences or ["No layer is replaced: the backend has no kernel that computes the same as one."]
+    return sentences or ["No layer is replaced: no kernel in use computes the same as one."]
 
 
 def _candidates(module: nn.Module) -> tuple[type[_Replacement], ...]:

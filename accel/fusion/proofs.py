@@ -72,7 +72,7 @@ class Prover:
             try:
                 again = self._run(self._twins.make(), self._padded | {"shift_labels": other}, None)
                 self.proven.shift_labels = torch.equal(again.watcher.targets[0].flatten(), other.flatten())
-            except TypeError:
+            except Exception:
                 self.proven.shift_labels = False
         return None
 
@@ -113,6 +113,8 @@ class Prover:
             return "Padding is computed: a pipeline's earlier stages do not see which positions have labels."
         has_labels = self.proven.shift is not None
         twin, proven = self._twins.make(), replace(self.proven, padding=True, pooled=not has_labels)
+        if not has_labels and "labels" in self._padded:
+            return "Padding is computed: the loss is not one cross-entropy, so it may use padded positions."
         if not plan_call(twin, proven, self._padded).skips_padding:
             return "Padding is computed: the model's config names no padding token."
         self._skip_padding(twin)
@@ -122,7 +124,13 @@ class Prover:
         self.proven.padding, self.proven.pooled = True, proven.pooled
         if proven.pooled:
             return "Blocks skip the padding of rows that are padded on the right."
-        return "Blocks skip the padding in calls with labels, unless a padded position has a target."
+        # One row, since some recurrent layers mask their padding only in a batch of several.
+        scattered = {name: value[:1].clone() for name, value in self._padded.items()}
+        scattered["attention_mask"][0, [0, 1, 5]] = 0
+        scattered["labels"][0, [0, 1, 2, 5, 6]] = ops.IGNORED
+        self.proven.any_side = not self._differs(twin, replace(proven, any_side=True), scattered)
+        side = "" if self.proven.any_side else " on the right"
+        return f"Blocks skip the padding{side} in calls with labels, unless a padded position has a target."
 
     def _skip_padding(self, model: nn.Module) -> None:
         for name in self._blocks:

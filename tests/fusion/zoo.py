@@ -21,6 +21,12 @@ EAGER = {"attn_implementation": "eager"}
 # Each has its model type, its Auto class, its options, and what must be fused: attention, padding, head.
 ZOO = {
     "llama": ("llama", "CausalLM", GROUPED, "aph"),
+    "llama-wide": (
+        "llama",
+        "CausalLM",
+        {"hidden_size": 96, "intermediate_size": 80, "vocab_size": 99},
+        "aph",
+    ),
     "llama-eager": ("llama", "CausalLM", GROUPED | EAGER, "aph"),
     "mistral-window": ("mistral", "CausalLM", GROUPED | {"sliding_window": 4}, "aph"),
     "qwen3": ("qwen3", "CausalLM", GROUPED, "aph"),

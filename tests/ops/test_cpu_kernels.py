@@ -1,9 +1,11 @@
 """Each compiled kernel against its plain form in fp64, gradients included."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
@@ -11,7 +13,8 @@ import accel
 from accel import Mask, ops
 from accel.backends.attention import sdpa_attention
 from accel.backends.cpu import block, library, pointwise, products
-from accel.backends.cpu.attention import short_attention
+from accel.backends.cpu.attention import packed_attention, short_attention
+from accel.backends.packing import Lengths
 from accel.ops import reference
 from tests.conftest import unavailable
 
@@ -313,4 +316,48 @@ def test_attention_when_only_some_queries_get_a_gradient():
     arguments = [draw(1, 2, 80, 8) for _ in range(3)]
     check(
         lambda *a: attend(mask)(*a)[:, :, 30:35], lambda *a: attend_plainly(mask)(*a)[:, :, 30:35], *arguments
+    )
+
+
+@pytest.mark.parametrize(("causal", "key_lengths"), [(True, None), (False, None), (False, [3, 40, 1, 9])])
+def test_packed_attention_matches_each_sequence_alone(causal, key_lengths):
+    lengths = Lengths([70, 1, 26, 5], torch.device("cpu"))
+    key_lengths = Lengths(key_lengths, torch.device("cpu")) if key_lengths else lengths
+    inputs = [torch.randn(lengths.total, 6, 20), *torch.randn(2, key_lengths.total, 2, 20)]
+    ours, exact = ([x.to(dtype).requires_grad_() for x in inputs] for dtype in (torch.float32, torch.float64))
+    out = packed_attention(*ours, lengths, key_lengths, causal, 0.3, 0.0)
+    sides = (lengths, key_lengths, key_lengths)
+    parts = [x.transpose(0, 1).split(side.each, 1) for x, side in zip(exact, sides, strict=True)]
+    attend = partial(F.scaled_dot_product_attention, is_causal=causal, scale=0.3, enable_gqa=True)
+    expected = torch.cat([attend(*one) for one in zip(*parts, strict=True)], 1).transpose(0, 1)
+    outer = torch.randn_like(out)
+    torch.testing.assert_close(
+        [out, *torch.autograd.grad(out, ours, outer)],
+        [x.float() for x in (expected, *torch.autograd.grad(expected, exact, outer.double()))],
+    )
+
+
+def test_packed_attention_drops_independent_weights_and_the_same_ones_in_the_backward_pass():
+    count, heads, length = 8, 4, 48
+    lengths = Lengths([length] * count, torch.device("cpu"))
+    q, k, v = (torch.randn(count * length, heads, length, requires_grad=True) for _ in range(3))
+
+    def attend(values, seed):
+        torch.manual_seed(seed)
+        return packed_attention(q, k, values, lengths, lengths, False, 0.1, 0.25)
+
+    def by_head(x):
+        return x.unflatten(0, (count, length)).transpose(1, 2)
+
+    # With one-hot values, the output is the weights themselves.
+    one_hot = torch.eye(length).repeat(count, 1)[:, None].expand_as(v)
+    kept, other = (by_head(attend(one_hot, seed)) != 0 for seed in (1, 2))
+    assert kept.float().mean() == pytest.approx(0.75, abs=0.01)
+    for neighbour in (other, *(kept.roll(1, dim) for dim in range(4))):
+        assert (kept & neighbour).float().mean() == pytest.approx(0.75**2, abs=0.01)
+    out = by_head(attend(v, 1))
+    expected = ((by_head(q) @ by_head(k).mT * 0.1).softmax(-1) * kept / 0.75) @ by_head(v)
+    outer = torch.randn_like(out)
+    torch.testing.assert_close(
+        *([y, *torch.autograd.grad(y, (q, k, v), outer)] for y in (out, expected)), atol=1e-5, rtol=1e-4
     )

@@ -12,9 +12,10 @@ from torch import Tensor
 from accel.backends.base import Accelerator
 from accel.backends.capabilities import Capabilities
 from accel.backends.cpu import block, library, pointwise, products, updates
-from accel.backends.cpu.attention import short_attention
+from accel.backends.cpu.attention import packed_attention, short_attention
 from accel.backends.cpu.heap import keep_freed_memory
 from accel.backends.host import host_memory
+from accel.backends.packing import Lengths
 from accel.backends.processor import describe_processor, native_halves
 from accel.masks import Mask
 
@@ -48,6 +49,7 @@ class CpuAccelerator(Accelerator):
             native_bf16="bf16" in halves,
             native_fp16="fp16" in halves,
             fused_kernels=frozenset(() if library.why_absent() else self._kernels),
+            attention_kernels=frozenset(() if library.why_absent() else ("attention", "packed_attention")),
             optimizer_kernels=("torch-fused",),
             host_memory=True,
             shared_device=True,
@@ -119,3 +121,19 @@ class CpuAccelerator(Accelerator):
             if out is not NotImplemented:
                 return out
         return super()._attend(q, k, v, mask, scale, dropout)
+
+    def _attend_packed(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        lengths: Lengths,
+        key_lengths: Lengths,
+        causal: bool,
+        scale: float,
+        dropout: float,
+    ) -> Tensor:
+        kernel = (
+            torch.compiler.disable(packed_attention) if torch.compiler.is_compiling() else packed_attention
+        )
+        return kernel(q, k, v, lengths, key_lengths, causal, scale, dropout)

@@ -38,6 +38,7 @@ _SIGNATURES = {
     "multiply_into": "iiipiipiipp",
     "norm_backward": "iiidpppppp",
     "norm_forward": "iiidpppp",
+    "packed_attention": "pdppdi",
     "rotary": "iiiipiiippiidp",
     "squared_norms": "ipp",
     "swiglu_backward": "ippppp",

@@ -76,6 +76,33 @@ static void softmax_backward(const float* weights, float* band, i64 step, i64 ro
   }
 }
 
+// SplitMix64's output function.
+INLINE uint64_t mix(uint64_t x) {
+  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;
+  x = (x ^ x >> 27) * 0x94d049bb133111ebu;
+  return x ^ x >> 31;
+}
+
+// Zero the dropped weights of the queries from number `first` on, and scale up the others.
+static void drop(float* band, i64 step, i64 rows, i64 length, Dropout dropout, i64 first) {
+  if (!dropout.probability) return;
+  const uint32_t threshold = dropout.probability * 4294967296.;
+  const float gain = 1 / (1 - dropout.probability);
+  bits lane;
+  for (int i = 0; i < LANES; i++) lane[i] = i;
+  for (i64 i = 0; i < rows; i++) {
+    uint64_t key = mix(dropout.seed + (first + i) * 0x9e3779b97f4a7c15u);
+    for (i64 j = 0; j < length; j += LANES) {
+      // MurmurHash3's 32-bit finaliser, with half of the query's key mixed in before each multiplication.
+      bits x = (lane + uint32_t(j)) * 0x9e3779b9u + uint32_t(key);
+      x = (x ^ x >> 16) * 0x85ebca6bu + uint32_t(key >> 32);
+      x = (x ^ x >> 13) * 0xc2b2ae35u;
+      float* at = band + i * step + j;
+      store(at, load(at) * ((x ^ x >> 16) < threshold ? vec{} : splat(gain)));
+    }
+  }
+}
+
 static void clear(float* rows, i64 count, i64 width, i64 step) {
   for (i64 i = 0; i < count; i++) memset(rows + i * step, 0, width * sizeof(float));
 }
@@ -87,7 +114,7 @@ static bool all_zero(Matrix rows, i64 count, i64 width) {
   return true;
 }
 
-int attend(const Attention& p, i64 b, i64 kv_head, float scale) {
+int attend(const Attention& p, i64 b, i64 kv_head, float scale, Dropout dropout) {
   const bool backward = p.dq.data;
   const i64 group = p.heads / p.kv_heads, width = p.width;
   i64 keys = 0;
@@ -126,13 +153,17 @@ int attend(const Attention& p, i64 b, i64 kv_head, float scale) {
       for (i64 i = 0; i < rows; i++)
         hide(weights + i * step, reaches[i], p.keep.data ? p.keep.at(b, head, first + i) : nullptr);
       softmax(weights, step, rows, reaches, length, scale);
+      const i64 number = (b * p.heads + head) * p.queries + first;
       if (!backward) {
+        drop(weights, step, rows, length, dropout, number);
         product(rows, width, reach, {weights, step, 1}, v_packed, keys, p.out.at(b, head, first),
                 p.out.row_step);
         continue;
       }
       product(rows, length, width, d_out, v_packed, width, d_scores, step);
+      drop(d_scores, step, rows, length, dropout, number);
       softmax_backward(weights, d_scores, step, rows, length, scale);
+      drop(weights, step, rows, length, dropout, number);
       product(rows, width, reach, {d_scores, step, 1}, k_rows, keys, p.dq.at(b, head, first), p.dq.row_step);
       pack_panels(d_out, rows, width, band);
       product(reach, wide, rows, {weights, 1, step}, band, rows, dv, wide, true);
@@ -159,5 +190,27 @@ KERNEL attention(i64 threads, const Attention* problem, double scale) {
 #pragma omp parallel for num_threads(threads) schedule(guided) reduction(| : status)
   for (i64 task = 0; task < p.batch * p.kv_heads; task++)
     status |= attend(p, task / p.kv_heads, task % p.kv_heads, scale);
+  return status;
+}
+
+// `problem` has a batch of sequences that lie end to end. Each starts at its entry of `starts`, and its keys
+// at that of `key_starts`. `probability` is below 1.
+KERNEL packed_attention(i64 threads, const Attention* problem, double scale, const i64* starts,
+                        const i64* key_starts, double probability, i64 seed) {
+  const Attention& p = *problem;
+  int status = DONE;
+  threads = team(threads, p.heads * p.queries * p.keys / p.batch * 4);
+#pragma omp parallel for num_threads(threads) schedule(dynamic) reduction(| : status)
+  for (i64 task = 0; task < p.batch * p.kv_heads; task++) {
+    const i64 sequence = task / p.kv_heads, start = starts[sequence], key_start = key_starts[sequence];
+    Attention one = p;
+    one.queries = starts[sequence + 1] - start, one.keys = key_starts[sequence + 1] - key_start;
+    auto skip = [](Heads<float>& heads, i64 tokens) {
+      if (heads.data) heads.data += tokens * heads.row_step;
+    };
+    skip(one.q, start), skip(one.out, start), skip(one.dq, start);
+    skip(one.k, key_start), skip(one.v, key_start), skip(one.dk, key_start), skip(one.dv, key_start);
+    status |= attend(one, 0, task % p.kv_heads, scale, {probability, mix(seed + sequence)});
+  }
   return status;
 }

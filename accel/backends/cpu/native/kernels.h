@@ -39,5 +39,11 @@ struct Attention {
   Heads<float> q, k, v, out, dq, dk, dv;
 };
 
-// One key head of one row of the batch, and every query head that shares it.
-int attend(const Attention& problem, i64 row, i64 kv_head, float scale);
+// Which weights are dropped follows from the seed and their place, so the backward pass needs no saved mask.
+struct Dropout {
+  double probability = 0;
+  uint64_t seed = 0;
+};
+
+// One key head of one sample, and every query head that shares it.
+int attend(const Attention& problem, i64 sample, i64 kv_head, float scale, Dropout dropout = {});
