@@ -538,8 +538,8 @@ class Engine(ABC):
         self._weight_edits.carry_over()
         report = self._update(divisor)
         self._weight_edits.remember()
-        for average in self._averages if self._averages and not report.skipped else ():
-            average._update()
+        for average in () if report.verdict.known else self._averages:
+            average._update(report.verdict.flag)
         self.timers["update"] += time.perf_counter() - start
         fault = f"overflowed at loss scale {report.loss_scale:g}" if report.loss_scale else "are not finite"
         self._end_step(report, "the script cleared its gradients" if drop else f"its gradients {fault}")

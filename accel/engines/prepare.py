@@ -16,6 +16,7 @@ from accel.engines.optimizers import binding, rates
 from accel.engines.torch_engine import TorchEngine
 from accel.errors import ModelError, SettingsError
 from accel.fusion import fuse
+from accel.ops.dispatch import check_kernels
 from accel.parallel import world
 from accel.parallel.mesh import holds_parts, uses_fsdp
 from accel.parallel.precision import Precision
@@ -117,6 +118,11 @@ def _start(
         table.sparse = False
     engine = _engine_class(plan)(state, plan, hw, scheduler)
     made += changes.of_optimizer(engine._updater, sharded)
+    if settings.kernels and not hw.capabilities.host_memory and (settings.fuse or plan.shape.architecture):
+        dropped = check_kernels(hw, [torch.float32, *([precision.half] if precision.half else [])])
+        notes += [
+            f"The {name} kernel failed its check and is not used: {why}." for name, why in dropped.items()
+        ]
     engine.plan = replace(plan, changes=tuple(made), notes=(*plan.notes, *notes, *engine._updater.notes))
     return engine
 

@@ -17,7 +17,7 @@ def local_gradient(parameter: Tensor) -> Tensor | None:
     """The gradient of the local part."""
     grad = parameter.grad
     if isinstance(grad, DTensor) and isinstance(parameter, DTensor):
-        # A table's gradient may still be whole, and a replicated parameter's a partial sum.
+        # A replicated parameter's gradient may still be a partial sum.
         if grad.placements != parameter.placements:
             grad = grad.redistribute(placements=parameter.placements)
         return local_tensor(grad).contiguous()

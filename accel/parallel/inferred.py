@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from accel.parallel.blocks import matching
+from accel.parallel.parts import is_plain_table
 from accel.parallel.spec import HasSpec, ModelSpec, Split
 
 # Transformers' names for the styles of a tensor-parallel plan. Release 5 renamed some.
@@ -88,7 +89,7 @@ def _with_tensor_plan(spec: ModelSpec, model: Any, prefix: str) -> ModelSpec:
             return _without(spec, "tensor_parallel", f"{why} {_INSTEAD}")
     split = {prefix + pattern: _SPLITS[style] for pattern, style in plan.items()}
     # A subclass of a table may compute with more than its rows, so then both ends stay whole.
-    if all(type(layer) is nn.Embedding or isinstance(layer, nn.Linear) for layer in ends.values()):
+    if all(is_plain_table(layer) or isinstance(layer, nn.Linear) for layer in ends.values()):
         split |= {prefix + path: "vocabulary" for path in ends}
     config = model.config.get_text_config()
     heads = getattr(config, "num_key_value_heads", None) or getattr(config, "num_attention_heads", None)

@@ -93,18 +93,15 @@ class ModelParts:
             self.places[path] = place
 
     def _add_split(self, path: str, module: nn.Module, split: Split) -> None:
-        if (
-            split == "per-head"
-            or isinstance(module, nn.Linear)
-            or (isinstance(module, nn.Embedding) and split == "vocabulary")
-        ):
+        is_table = split == "vocabulary" and is_plain_table(module)
+        if split == "per-head" or isinstance(module, nn.Linear) or is_table:
             self.splits[path] = split
         elif layers := _lora_layers(module, split):
             self.splits |= {f"{path}.{inner}": split for inner in layers}
         else:
             self._cannot_split = (
-                f"its {path} is a {type(module).__name__}, and only an nn.Linear, plain or under LoRA, can "
-                f"be split by {split}. {_HOW} with a split that leaves that layer's sublayer whole."
+                f"its {path} is a {type(module).__name__}, which cannot be split by {split}. An nn.Linear "
+                f"can, also under LoRA, and a plain nn.Embedding by vocabulary. {_HOW} without that layer."
             )
 
     def _split_dim(self, name: str) -> int | None:
@@ -140,6 +137,13 @@ class ModelParts:
         if problem := self._spec.unsupported.get("tensor_parallel", self._cannot_split):
             return problem
         return None if self.split_dims else f"no ModelSpec says how to split the model. {_HOW} with split."
+
+
+def is_plain_table(module: nn.Module) -> bool:
+    """Whether it is an embedding that only looks its rows up."""
+    if not isinstance(module, nn.Embedding) or type(module).forward is not nn.Embedding.forward:
+        return False
+    return module.max_norm is None and not module.scale_grad_by_freq
 
 
 def _is_inside(path: str, outer: str) -> bool:

@@ -133,11 +133,8 @@ def _require_one_dtype(dtypes: set[torch.dtype]) -> None:
 
 def parallelize_module(module: nn.Module, mesh: Any, styles: Any, **options: Any) -> None:
     """torch's, which unfreezes what it splits in 2.10 and earlier."""
-    from torch.distributed.tensor import _redistribute, parallel  # Slow to import.
+    from torch.distributed.tensor import parallel  # Slow to import.
 
-    if _RELEASE < (2, 11):
-        # The cache hands one embedding table the mask buffer of another that had the same shape.
-        vars(_redistribute)["_gen_transform_infos"] = _redistribute._gen_transform_infos_non_cached
     frozen = [name for name, parameter in module.named_parameters() if not parameter.requires_grad]
     parallel.parallelize_module(module, mesh, styles, **options)
     for name in frozen:

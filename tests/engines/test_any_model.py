@@ -22,6 +22,7 @@ LAYOUTS = {
     "replicas-tensor": {"tensor_parallel": 2, "find_unused_parameters": False},
     "deepspeed-config": {"deepspeed_config": ZERO_WITH_AUTOTP},
     "recomputed": {**MESHES["fsdp-tensor"], "checkpoint_activations": True, "tile_linear": 2},
+    **{f"fused-{name}": {**layout, "fuse": True} for name, layout in MESHES.items()},
     "offloaded": {**MESHES["fsdp-pipeline"], "offload": "all"},
 }
 COMPOSED = ["fsdp-tensor", "fsdp-pipeline", "replicas-shards"]
@@ -29,6 +30,11 @@ CASES = {
     2: [
         *((model, layout) for layout in ("tensor", "pipeline") for model in MODELS),
         *((model, layout) for layout in ("tensor", "pipeline") for model in ("lora", "gemma3")),
+        *(
+            (model, f"fused-{layout}")
+            for layout in ("tensor", "pipeline")
+            for model in ("qwen3-tied", "lora")
+        ),
         ("phi3", "tensor"),
         ("mixtral", "fsdp"),
     ],
@@ -36,6 +42,8 @@ CASES = {
         *((model, layout) for layout in COMPOSED for model in MODELS),
         ("mixtral", "fsdp"),
         ("lora", "recomputed"),
+        ("llama-tied", "fused-fsdp-tensor"),
+        ("neox", "fused-fsdp-pipeline"),
         ("llama", "replicas-tensor"),
         ("llama", "deepspeed-config"),
         ("llama-tied", "offloaded"),

@@ -151,7 +151,7 @@ def refusal(name):
 @pytest.mark.parametrize("name", WRONG)
 def test_a_split_that_would_compute_something_else_is_refused(name):
     if name in ON_ONE_STAGE:
-        with pytest.raises(Exception) as raised:  # noqa: PT011
+        with pytest.raises(Exception) as raised:
             accel.testing.run_ranks(train_wrong, 2, name, backend="cpu")
         messages = ["".join(traceback.format_exception(raised.value))]
     else:

@@ -59,10 +59,14 @@ class MovingAverage:
         return [(self._averages[piece.name], piece.master) for piece in self.engine._updater.pieces]
 
     @torch.no_grad()
-    def _update(self) -> None:
+    def _update(self, skip: Tensor | None) -> None:
+        """`skip` is a 0-d boolean on the device, true if the step was not taken."""
         if pairs := [pair for pair in self._pairs() if pair[0].numel()]:
             averages, masters = map(list, zip(*pairs, strict=True))
-            torch._foreach_lerp_(averages, masters, 1 - self.decay)
+            if skip is None:
+                torch._foreach_lerp_(averages, masters, 1 - self.decay)
+            else:
+                torch._foreach_lerp_(averages, masters, [~skip * (1 - self.decay)] * len(masters))
 
     @torch.no_grad()
     def _swap(self) -> None:

@@ -72,6 +72,7 @@ class EngineEntry(Entry):
                 "The checkpoint is made in the middle of a step, and does not hold the gradients so far. A "
                 "run that resumes from it will miss those batches. Save when engine.steps has changed."
             )
+        engine._updater.settle()
         engine._weight_edits.carry_over()
         self._loaders = engine._positions.state(engine._place_in_data)
 
@@ -105,6 +106,7 @@ class EngineEntry(Entry):
 
     def restore(self, checkpoint: Checkpoint) -> None:
         engine, updater, contents = self.engine, self.engine._updater, checkpoint.contents
+        updater.settle()
         names = weights.saved_names(checkpoint, engine._state)
         engine._take_up_unfrozen(
             [name for name in engine._state.shapes if names[name] in contents["optimizer"]["slots"]]

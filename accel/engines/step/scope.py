@@ -10,6 +10,7 @@ from torch import nn
 
 from accel.backends import get_accelerator
 from accel.backends.base import Accelerator
+from accel.backends.kernel_checks import kernels_enabled
 from accel.data.loader import current_balance
 from accel.data.randomness import derive_seed, get_host_state, seed_host, set_host_state
 from accel.errors import AccelError, DataError
@@ -33,6 +34,7 @@ class ForwardScope:
         self._engine: weakref.ref[Engine] | None = weakref.ref(engine)
         settings, mesh = engine.plan.settings, engine._mesh
         self._backend, self._seed, self._precision = settings.backend, settings.seed, engine._precision
+        self._kernels = settings.kernels
         # The ranks of a tensor group draw the same masks.
         self._stream, self._stage = mesh.data_rank * mesh.shape.pipeline + mesh.stage, mesh.stage
         self._stage_seed: int | None = None
@@ -71,7 +73,7 @@ class ForwardScope:
         try:
             if seeded:
                 self._seed_pass(hw, label)
-            with hw.autocast(self._precision.format):
+            with hw.autocast(self._precision.format), kernels_enabled(self._kernels):
                 yield
         finally:
             self.is_open, self._stage_seed = was_open, None
