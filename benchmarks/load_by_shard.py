@@ -6,6 +6,9 @@ A phase's figure is its peak resident memory, less what the process held before 
 model goes through the same layout first, so that imports are part of that baseline. The figures are the
 largest over the ranks. "Read" counts the bytes that a rank takes from the model's files. The export runs in a
 new process, and Transformers then loads it and computes the loss that the engine had after its last step.
+
+glibc keeps much of what a rank frees. With MALLOC_MMAP_THRESHOLD_=65536 in the environment it returns that
+memory at once, and the figures are those of the live tensors.
 """
 
 import argparse

@@ -18,31 +18,31 @@ from accel.models.huggingface.files import ADAPTER_CONFIG
 
 
 @dataclass(frozen=True)
-class Source:
+class SavedModel:
     builder: AnyBuilder
     # The folder that holds its tokenizer. None for a Hugging Face model, or a checkpoint away from its run.
     run: Path | None
-    # What `accel train` taught it. None for a Hugging Face model.
+    # The --task that it was trained on. None for a Hugging Face model.
     task: str | None = None
 
 
-def open_source(name: str, which: str | None = None, model: str | None = None) -> Source:
+def open_model(name: str, which: str | None = None, model: str | None = None) -> SavedModel:
     """`which` picks among a run's checkpoints: "newest", "best" or a step. `model` is that of --model."""
     name = os.path.expanduser(name)
     run = RunFolder(name)
     if run.is_run():
         run.stored_settings()  # Refuses another format.
-        return _source(_first_intact(run, which or "newest"), run.path)
+        return _from_checkpoint(_first_intact(run, which or "newest"), run.path)
     if which:
         raise SettingsError(
             f"--checkpoint picks from a run folder, and {name} is not one. Drop --checkpoint."
         )
     parent = run_of(name)
     if parent or os.path.isfile(Path(name, MANIFEST)):
-        return _source(_held(Path(name)), parent.path if parent else None)
+        return _from_checkpoint(_open_and_hold(Path(name)), parent.path if parent else None)
     if os.path.isfile(Path(name, ADAPTER_CONFIG)) and not os.path.isfile(Path(name, "config.json")):
         raise SettingsError(f"{name} is a peft adapter. Give its run folder, or its `accel export --merge`.")
-    return Source(open_pretrained(name, model), None)
+    return SavedModel(open_pretrained(name, model), None)
 
 
 def _first_intact(run: RunFolder, which: str) -> Checkpoint:
@@ -51,7 +51,7 @@ def _first_intact(run: RunFolder, which: str) -> Checkpoint:
     while path := _pick(run, [path for path in run.checkpoints() if path not in tried], which):
         tried.add(path)
         try:
-            return _held(path)
+            return _open_and_hold(path)
         except CheckpointError as error:
             if not path.exists():
                 continue
@@ -79,10 +79,10 @@ def _pick(run: RunFolder, paths: list[Path], which: str) -> Path | None:
     return run.checkpoint(step)
 
 
-def _held(path: Path) -> Checkpoint:
-    """An intact checkpoint, which its run does not remove for as long as the result lives."""
+def _open_and_hold(path: Path) -> Checkpoint:
+    """Verify a checkpoint, and keep its run from removing it for as long as the result lives."""
     checkpoint = Checkpoint(path)
-    with suppress(OSError):  # Then it is gone, which `verify` reports.
+    with suppress(OSError):  # If the checkpoint is gone, `verify` reports that.
         mark = (path / MANIFEST).open("rb")
         weakref.finalize(checkpoint, mark.close)
         mark_in_use(mark)
@@ -90,7 +90,7 @@ def _held(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def _source(checkpoint: Checkpoint, run: Path | None) -> Source:
+def _from_checkpoint(checkpoint: Checkpoint, run: Path | None) -> SavedModel:
     if not isinstance(checkpoint.extra, dict) or not isinstance(checkpoint.extra.get("model"), dict):
         raise CheckpointError(
             f"{checkpoint.path} was not written by `accel train`, so it does not say which model it holds. "
@@ -103,4 +103,4 @@ def _source(checkpoint: Checkpoint, run: Path | None) -> Source:
             f"The weights in {' or '.join(config.origins)} have changed since the prompt or adapter in "
             f"{checkpoint.path} was trained on them. Put the earlier ones back, or train it again."
         )
-    return Source(builder, run, checkpoint.extra.get("data", {}).get("task"))
+    return SavedModel(builder, run, checkpoint.extra.get("data", {}).get("task"))

@@ -105,7 +105,7 @@ class BaseBuilder(ABC, Generic[Config, Model]):
     def with_checkpoint(self, checkpoint: Checkpoint) -> Self:
         """The model as a checkpoint holds it. The frozen weights that it left out come from their origins."""
         here = str(Path(checkpoint.path).resolve())
-        builder = self._with([CheckpointWeights(checkpoint)], origins=(here,))
+        builder: Self = self._with([CheckpointWeights(checkpoint)], origins=(here,))
         skeleton, missing = builder.skeleton(), builder.unstored()
         if lost := [name for name in missing if skeleton.get_parameter(name).requires_grad]:
             raise ModelError(

@@ -167,7 +167,7 @@ def open_pretrained(source: str | os.PathLike[str], model: str | None = None) ->
     try:
         return pretrained_builder(source)
     except NotCoveredError as error:
-        return causal.open_causal_lm(source, why_not_ours=str(error.__cause__).partition(" accel.models")[0])
+        return causal.open_causal_lm(source, why_not_ours=error.reason)
 
 
 def adapt(

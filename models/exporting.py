@@ -46,7 +46,7 @@ def export(
     Example:
         ```python
         engine.save("checkpoint")
-        if int(os.environ.get("RANK", 0)) == 0:
+        if engine.rank == 0:
             accel.models.export(builder, "tuned", checkpoint="checkpoint")
         ```
     """

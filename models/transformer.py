@@ -1,5 +1,7 @@
 """What every family is made of: an embedding, blocks and heads, and the spec that says so."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
@@ -8,7 +10,7 @@ from accel.models import lora
 from accel.models.config import ModelConfig
 from accel.models.context import Context
 from accel.models.families import family_of
-from accel.models.layers import Embedding, GatedMLP
+from accel.models.layers import Block, Embedding, GatedMLP
 from accel.ops import VocabularyHead
 from accel.parallel.spec import ModelSpec, Split
 from accel.plan.shape import Architecture
@@ -69,7 +71,7 @@ class Transformer(nn.Module):
 
     def model_spec(self) -> ModelSpec:
         children = [name for name, _ in self.named_children()]
-        block = self.blocks[0]
+        block = cast(Block, self.blocks[0])
         split: dict[str, Split] = {"embedding.tokens": "vocabulary"}
         split |= {f"blocks.*.{name}": "columns" for name in block.column_parallel}
         split |= {f"blocks.*.{name}": "rows" for name in block.row_parallel}

@@ -4,13 +4,13 @@ import argparse
 import shlex
 from dataclasses import replace
 
-from accel.launchers.sources import open_source
+from accel.launchers.sources import open_model
 from accel.launchers.terminal import say
 from accel.models.exporting import export, export_adapter
 
 
 def run(args: argparse.Namespace) -> int:
-    source = open_source(args.source, args.checkpoint)
+    source = open_model(args.source, args.checkpoint)
     config = source.builder.config
     if config.lora and not args.merge:
         base = export_adapter(source.builder, args.out, source.run)

@@ -9,7 +9,7 @@ from accel.errors import ModelError, SettingsError
 from accel.launchers.data.template import ChatTemplate
 from accel.launchers.data.tokenizer import Tokenizer
 from accel.launchers.data.tokenizer_files import load_tokenizer
-from accel.launchers.sources import open_source
+from accel.launchers.sources import open_model
 from accel.launchers.terminal import printable
 from accel.models import stream
 from accel.models.generation import Sampling
@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> int:
     sampling = {name: getattr(args, name) for name in ("max_tokens", "temperature", "top_k", "top_p", "seed")}
     Sampling(**sampling)  # Refuses bad values before any weight is read.
     hw = get_accelerator(args.backend)
-    source = open_source(args.source, args.checkpoint)
+    source = open_model(args.source, args.checkpoint)
     config = source.builder.config
     if config.task != "lm":
         raise ModelError(f"{args.source} is {config}. Only a model trained with --task lm writes text.")

@@ -27,7 +27,7 @@ from accel.launchers.training.together import on_first_rank
 from accel.plan.settings import Settings
 from accel.plan.values import flag
 
-# Once training has begun, these no longer define the weights.
+# Fields of the model's config that a resumed run may change, since the checkpoint replaces the weights.
 _FREE_TO_CHANGE = (
     "origins",
     "seed",
@@ -36,13 +36,13 @@ _FREE_TO_CHANGE = (
     "embedding_dropout",
     "classifier_dropout",
 )
-# Holds the process id of the launcher that last took the run back.
+# Holds the process id of the launcher that last resumed the run from an earlier checkpoint.
 _WENT_BACK = ".went-back"
 
 
 @dataclass(frozen=True)
 class Progress:
-    # Rows of training data used so far.
+    # The number of training samples used so far.
     position: int = 0
     # The step's metrics. A kill may come between its checkpoint and its line in metrics.jsonl.
     row: Mapping[str, Any] | None = None
@@ -64,7 +64,7 @@ class Checkpoints:
         self._found: list[Path] = on_first_rank(folder.checkpoints)
 
     def refuse_another_run(self) -> None:
-        """From the manifests alone, so it costs nothing."""
+        """Refuse to resume with another model or other data. It reads only the manifests."""
         for path in self._found:
             try:
                 saved = Checkpoint(path).extra
@@ -150,7 +150,7 @@ class Checkpoints:
 
     def tidy(self) -> None:
         """Remove all but the newest --keep, the best, and the last that is known to be sound."""
-        # A new checkpoint has its name a moment before that name is safe on the disk.
+        # A checkpoint that is being written may be listed before it is durable, so old ones must stay.
         if current_ranks().rank or self._saver.is_writing() or self.has_failed():
             return
         if len(steps := self._steps()) > self._keep:
@@ -159,7 +159,7 @@ class Checkpoints:
                     self._remover.submit(shutil.rmtree, hidden, ignore_errors=True)
 
     def way_back(self) -> str:
-        """The end of a failed run's message: how to go back. All ranks must call it."""
+        """A sentence on how to resume from before a divergence, or "". All ranks must call it."""
         self.wait()
         step = on_first_rank(lambda: self._last_sound(self._steps()))
         if step is None:
@@ -179,7 +179,7 @@ class Checkpoints:
         write_whole(self._folder.path / _WENT_BACK, str(os.getppid()))
 
     def _has_gone_back(self) -> bool:
-        """A restart repeats its launcher's command, but must not give up the steps made since."""
+        """An automatic restart repeats `--resume --from`, and must not go back a second time."""
         note = self._folder.path / _WENT_BACK
         is_restart = os.environ.get(ATTEMPT_VARIABLE, "0") != "0"
         return is_restart and note.exists() and note.read_text() == str(os.getppid())

@@ -21,7 +21,7 @@ _CHECKPOINT = re.compile(r"step-(\d{8,})")
 _LOCK = ".lock"
 # A process that is reading a checkpoint marks this file of it as in use.
 MANIFEST = "manifest.json"
-# In a checkpoint that holds another run's frozen weights.
+# This file marks a checkpoint that holds another run's frozen weights, and so must stay.
 _NEEDED_BY = "needed-by.txt"
 # Left by a file browser, or by a start that was killed before it wrote anything.
 _HARMLESS = {_LOCK, ".run.json.tmp", ".DS_Store", "lost+found"}
@@ -119,20 +119,20 @@ class RunFolder:
         write_whole(self.description, json.dumps({"format": FORMAT, "settings": settings}, indent=2) + "\n")
 
     def remove_leftovers(self) -> None:
-        """What a save or a removal was working on when it was killed."""
+        """Remove the partial checkpoints that a killed save or removal left behind."""
         with writing(self.checkpoint_root):
             for entry in list(self.checkpoint_root.glob(".step-*")):
                 shutil.rmtree(entry, ignore_errors=True)
 
     def set_aside(self, damaged: Path) -> Path:
-        """Out of the way of the checkpoint that will replace it, but still there to inspect."""
+        """Rename a damaged checkpoint, so that a new one can take its name and it can be inspected."""
         target = damaged.with_name(f"damaged-{damaged.name}")
         with writing(target):
             shutil.rmtree(target, ignore_errors=True)
             return damaged.rename(target)
 
     def copy_metrics(self) -> Path | None:
-        """Before a run starts over: its curve may be all that is left of it."""
+        """Keep a copy of the metrics of a run that has no checkpoint and so starts again from step 0."""
         if not self.has_progress():
             return None
         copy = self.path / "metrics.earlier.jsonl"
@@ -140,7 +140,7 @@ class RunFolder:
             return shutil.copyfile(self.metrics, copy)
 
     def abandon_after(self, step: int) -> Path | None:
-        """Before a run goes back: move its later checkpoints, and a copy of its curve, to a new folder."""
+        """Move the checkpoints after `step`, and a copy of the metrics, to a new folder."""
         later = [path for path in self.checkpoints() if step_of(path) > step]
         if not later:
             return None
@@ -156,7 +156,7 @@ class RunFolder:
         return target
 
     def retire(self, old: Path) -> Path | None:
-        """Hide a checkpoint, so that a kill never leaves half of one under its name. None if it must stay."""
+        """Rename a checkpoint before its removal, which a kill may interrupt. None if it is still needed."""
         with writing(old), ExitStack() as held:
             with suppress(OSError):
                 if not claim_if_unused(held.enter_context((old / MANIFEST).open("rb+"))):
@@ -185,7 +185,7 @@ def run_of(checkpoint: str | Path) -> RunFolder | None:
 
 
 def write_whole(path: Path, text: str) -> None:
-    """A reader, or a crash, sees the old file or the new one."""
+    """Replace a file atomically: after a crash it is the old one or the new one."""
     partial = path.with_name(f".{path.name}.tmp")
     with writing(path):
         try:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from accel.errors import AccelError, SettingsError
 from accel.launchers.data.dataset import Dataset, load_data
 from accel.launchers.data.tokenizer_files import load_chat_template, load_tokenizer
-from accel.launchers.sources import open_source
+from accel.launchers.sources import open_model
 from accel.launchers.terminal import warn
 from accel.launchers.training.folder import RunFolder
 from accel.models.builder import AnyBuilder, model_builder
@@ -34,14 +34,21 @@ class Recipe:
             settings = replace(settings, model=family_name(settings.model))
         self.settings = settings
         self._start: AnyBuilder | None = None
-        self._home: Path | str | None = None
+        # Where the starting model's tokenizer and generation settings are.
+        self._start_folder: Path | str | None = None
+        self.family_note: str | None = None
         if settings.from_ is not None:
-            source = self._open("from_", partial(open_source, model=settings.model))
-            self._start, self._home = source.builder, source.run or self.settings.from_
+            source = self._open("from_", partial(open_model, model=settings.model))
+            self._start, self._start_folder = source.builder, source.run or self.settings.from_
             config = self._start.config
             if request.asked("model") and settings.model != config.family:
                 raise SettingsError(f"{settings.from_} is {config}, not {settings.model}. Drop --model.")
             self.settings = replace(self.settings, model=config.family)
+            if source.task is None and config.task == "lm" and config.family != TRANSFORMERS:
+                self.family_note = (
+                    f"{settings.from_} runs in accel's {config.family} family, which computes the same. "
+                    f"--model {TRANSFORMERS} uses Transformers' class instead."
+                )
         elif settings.preset and not request.asked("model"):
             self.settings = replace(settings, model=find_preset(settings.preset).family or settings.model)
         if settings.resume and settings.tokenizer not in (None, "bytes", "chars"):
@@ -50,7 +57,7 @@ class Recipe:
             self._open("chat_template", load_chat_template)
 
     def _open(self, name: str, opener: Callable[[str], Opened]) -> Opened:
-        """A run with a checkpoint holds its own model and tokenizer, so it outlives their source."""
+        """Open the setting called `name`. If that is gone, a resumed run uses the copy in its own folder."""
         settings = self.settings
         source = getattr(settings, name)
         try:
@@ -95,9 +102,11 @@ class Recipe:
         return make_plan(self.request, machine, shape_of(builder.without_weights()))
 
     def generation_settings(self, data: Dataset) -> dict[str, Any]:
-        """Those of the model that the run starts from, stopping also at the end of a chat's turn."""
+        """The starting model's generation_config.json. For a chat, the end of a turn stops it too."""
         inherited = (
-            Files(self._home).read_json(GENERATION) if self._home and data.task in ("lm", "chat") else None
+            Files(self._start_folder).read_json(GENERATION)
+            if self._start_folder and data.task in ("lm", "chat")
+            else None
         )
         settings = inherited or {}
         if data.end_of_turn is not None:

@@ -1,4 +1,4 @@
-"""One rank's share of `accel train`: everything around the loop, the cheap refusals first."""
+"""One rank of `accel train`: everything around the loop. The checks that cost least come first."""
 
 import json
 import logging
@@ -88,6 +88,8 @@ def run_training(request: Request, new_folder: str, back_to: int | None, heart: 
                 [f"{plan}\n", f"model: {builder.config}", f"data: {data.summary}", *data.notes, *task.notes]
             )
         )
+        if recipe.family_note:
+            say(recipe.family_note)
         if builder.config.is_partly_frozen and builder.config.origins:
             say(f"The checkpoints leave out the frozen weights, so keep {builder.config.origins[0]}.")
         try:
@@ -100,7 +102,7 @@ def run_training(request: Request, new_folder: str, back_to: int | None, heart: 
                 folder, engine, task, checkpoints, replace(progress, row=None) if logged else progress, heart
             )
         except Exception as error:
-            with suppress(Exception):  # The first error is the one to tell.
+            with suppress(Exception):  # A failed save must not hide the error that ended the run.
                 checkpoints.wait()
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             if type(error).__name__ in ("InductorError", "BackendCompilerFailed"):
@@ -118,7 +120,7 @@ def _train_in(
     progress: Progress,
     heart: Heartbeat,
 ) -> None:
-    """`progress.row` is the resumed step's line, if that is still to be written."""
+    """`progress.row` holds the resumed step's metrics if metrics.jsonl does not have them yet."""
     settings = engine.plan.settings
     if engine.steps >= last_step(settings):
         say(f"The run is already at step {engine.steps}. Raise --steps or --stop-at to go on.")
@@ -157,10 +159,10 @@ def _open_folder(
     checkpoints: Checkpoints,
     model: ModelConfig | TransformersConfig,
 ) -> bool:
-    """Describe the run, and go back to the engine's step. Return whether that has its line of metrics."""
+    """Write the run's files, and drop metrics past the engine's step. Returns whether that step has any."""
     folder.remove_leftovers()  # First, since they may be what fills the disk.
     stored = settings_to_store(recipe.request, engine.plan)
-    # The run that holds the frozen weights may train on, which would replace its newest checkpoint.
+    # If the frozen weights are in another run's checkpoint, that run must not remove it as it trains on.
     for origin in model.origins if model.is_partly_frozen else ():
         if base := run_of(origin):
             pin(origin, folder)
@@ -178,7 +180,7 @@ def _open_folder(
 
 
 def _keep_generation_settings(folder: RunFolder, settings: dict[str, Any]) -> None:
-    """For `accel export`. An earlier start that failed may have left another model's."""
+    """`accel export` copies this file. An earlier, failed start may have left that of another model."""
     with writing(folder.path):
         (folder.path / GENERATION).unlink(missing_ok=True)
     if settings:

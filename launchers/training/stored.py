@@ -18,14 +18,14 @@ from accel.plan.values import FIELDS
 
 _BYTES = {"kind": "bytes", "name": "bytes"}
 _FILES = ("config", "deepspeed_config")
-# What belongs to one machine or one start, and not to the run.
-_FORGOTTEN = {
+# These settings belong to one machine or one start, so a resumed run plans them again.
+_NOT_STORED = {
     *(name for name, field in FIELDS.items() if field.metadata["group"] == "parallel"),
     *("backend", "tf32", "compile", "checkpoint_activations", "offload_activations", "tile_linear"),
     *("micro_batch", "accumulation", "optimizer_kernel", "out", "resume", "stop_at", "max_restarts", *_FILES),
     *("hang_timeout", "fuse", "kernels"),
 }
-_FORGOTTEN_DEEPSPEED_KEYS = {
+_NOT_STORED_DEEPSPEED_KEYS = {
     *("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"),
     *("zero_optimization", "pipeline", "tensor_parallel", "communication_data_type"),
 }
@@ -46,7 +46,9 @@ def resolve_run(given: Mapping[str, Any]) -> Request:
     folder = RunFolder(request.settings.out)
     if not folder.is_run() or not folder.has_progress():
         return request
-    stored = {name: value for name, value in _completed(folder).items() if not request.asked(name)}
+    stored = {
+        name: value for name, value in _stored_with_old_defaults(folder).items() if not request.asked(name)
+    }
     return resolve({**stored, **given}, TRAIN_DEFAULTS)
 
 
@@ -68,8 +70,8 @@ def chosen_checkpoint(given: Mapping[str, Any]) -> Path | None:
     return path
 
 
-def _completed(folder: RunFolder) -> dict[str, Any]:
-    """The stored settings, and for a run of the first release its defaults: joined files, ids as bytes."""
+def _stored_with_old_defaults(folder: RunFolder) -> dict[str, Any]:
+    """Release 0.1.0 joined all data files and read token ids as bytes, so its runs go on doing that."""
     stored = folder.stored_settings()
     if "file_splits" in stored:
         return stored
@@ -84,9 +86,9 @@ def settings_to_store(request: Request, plan: Plan) -> dict[str, Any]:
     stored = {
         name: getattr(settings, name)
         for name in FIELDS
-        if name not in _FORGOTTEN and request.precedence(name) in (Precedence.CONFIG, Precedence.GIVEN)
+        if name not in _NOT_STORED and request.precedence(name) in (Precedence.CONFIG, Precedence.GIVEN)
     }
-    # The batch may have come from the micro-batch and the number of ranks, which are forgotten.
+    # The batch may have come from the micro-batch and the number of ranks, which are not stored.
     stored |= {"batch": plan.settings.batch, "steps": plan.settings.steps}
     stored["file_splits"] = settings.file_splits
     for name in ("data", "valid_data", "test_data"):
@@ -98,13 +100,13 @@ def settings_to_store(request: Request, plan: Plan) -> dict[str, Any]:
     if source := settings.deepspeed_config:
         content = read_json(source) if isinstance(source, str) else source
         stored["deepspeed_config"] = {
-            key: value for key, value in content.items() if key not in _FORGOTTEN_DEEPSPEED_KEYS
+            key: value for key, value in content.items() if key not in _NOT_STORED_DEEPSPEED_KEYS
         }
     return stored
 
 
 def curve_settings(plan: Plan) -> dict[str, Any]:
-    """The settings that may change on resume, though the curve then changes too."""
+    """The settings that a resumed run may change, with a warning that its loss curve changes too."""
     names = [name for name, field in FIELDS.items() if field.metadata["group"] in ("training", "optimizer")]
     values = {
         name: getattr(plan.settings, name) for name in (*names, "precision", "dropout", "separate_documents")
@@ -114,5 +116,5 @@ def curve_settings(plan: Plan) -> dict[str, Any]:
     return {
         name: list(value) if isinstance(value, tuple) else value
         for name, value in values.items()
-        if name not in _FORGOTTEN
+        if name not in _NOT_STORED
     }

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -93,12 +92,12 @@ def separates_documents(config: TransformersConfig) -> bool:
     model.get_submodule(name)[0].register_forward_pre_hook(stop, with_kwargs=True)
     embedded = torch.zeros(1, 3, model.get_input_embeddings().weight.shape[1], device="cpu")
     try:
-        # A class that cannot run like this gives no proof.
-        with suppress(TypeError, ValueError, RuntimeError, AttributeError):
-            model.eval()(inputs_embeds=embedded, position_ids=torch.tensor([[0, 1, 0]]), use_cache=False)
+        model.eval()(inputs_embeds=embedded, position_ids=torch.tensor([[0, 1, 0]]), use_cache=False)
     except _Reached as reached:
         masks = [one for one in reached.args if isinstance(one, Tensor) and one.shape == (1, 1, 3, 3)]
         return any(bool(mask[0, 0, 2, 1] != mask[0, 0, 2, 2]) for mask in masks)
+    except (TypeError, ValueError, RuntimeError, AttributeError, IndexError):
+        pass  # A class that cannot be called like this is taken not to separate them.
     return False
 
 

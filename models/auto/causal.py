@@ -22,7 +22,11 @@ if TYPE_CHECKING:
 
 def open_causal_lm(source: str | os.PathLike[str], why_not_ours: str | None = None) -> TransformersBuilder:
     """`why_not_ours` says what keeps accel's own families from covering the model."""
-    files, transformers = Files(source), library.load_transformers()
+    files = Files(source)
+    purpose = (
+        f"{files.name} is outside accel's own families: {why_not_ours} It" if why_not_ours else files.name
+    )
+    transformers = library.load_transformers(purpose)
     saved = check_saved(files)
     if _may_be_causal(library.parse_config(saved, {})):
         config = read_config(files, saved, transformers.AutoModelForCausalLM, {})

@@ -60,8 +60,8 @@ class TransformersConfig:
             setattr(text, key, float(self.dropout or 0))
         if self.eos_id is not None:
             stops = getattr(text, "eos_token_id", None)
-            is_list = isinstance(stops, list)
-            text.eos_token_id = list(dict.fromkeys([self.eos_id, *stops])) if is_list else self.eos_id
+            others = [token for token in stops if token != self.eos_id] if isinstance(stops, list) else []
+            text.eos_token_id = [self.eos_id, *others] if others else self.eos_id
         return config
 
     def lay_out(self) -> PreTrainedModel:
@@ -112,9 +112,10 @@ class TransformersConfig:
         values = {key: value for key, value in stored.items() if key != "family"}
         try:
             # A checkpoint's overrides are no more to be trusted than its config.
-            safe = {"origins": tuple(values["origins"]), "overrides": _without_code(values["overrides"])}
-            return cls(**values | safe)
-        except (TypeError, KeyError) as error:
+            values["overrides"] = _without_code(values["overrides"])
+            values["origins"] = tuple(values["origins"])
+            return cls(**values)
+        except (TypeError, KeyError, AttributeError) as error:
             raise ModelError(
                 f"The saved model description cannot be read ({error}). Use the accel version that wrote it."
             ) from error

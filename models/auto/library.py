@@ -31,8 +31,8 @@ if TYPE_CHECKING:
 Value = TypeVar("Value", Tensor, LazyTensor)
 
 
-def load_transformers() -> ModuleType:
-    transformers = import_extra("transformers", "transformers", "This model")
+def load_transformers(purpose: str = "This model") -> ModuleType:
+    transformers = import_extra("transformers", "transformers", purpose)
     if int(transformers.__version__.partition(".")[0]) < 5:
         raise ModelError(
             f"Loading Transformers' classes by shard needs Transformers 5, and this is "
@@ -63,7 +63,7 @@ def parse_config(saved: Mapping[str, Any], overrides: Mapping[str, Any]) -> PreT
     return config
 
 
-def lay_out(model_class: type, config: PreTrainedConfig) -> PreTrainedModel:
+def lay_out(model_class: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
     """An fp32 model with all its tensors on the meta device. `model_class` may be an `AutoModel...`."""
     transformers, initialization = load_transformers(), import_module("transformers.initialization")
     config = deepcopy(config)
@@ -74,7 +74,7 @@ def lay_out(model_class: type, config: PreTrainedConfig) -> PreTrainedModel:
         if safe_creation := getattr(initialization, "meta_device_safe_creation_ops", None):
             contexts.enter_context(safe_creation())
         if not issubclass(model_class, transformers.PreTrainedModel):
-            return model_class.from_config(config, dtype=torch.float32, trust_remote_code=False)  # type: ignore[attr-defined]
+            return model_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
         # The language model of a multimodal folder takes only its part of the config.
         text, wanted = config.get_text_config(), model_class.config_class
         takes_text = isinstance(text, wanted) and not isinstance(config, wanted)

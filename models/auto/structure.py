@@ -10,8 +10,13 @@ from accel.plan.shape import Architecture
 
 
 def blocks_name(model: nn.Module) -> str | None:
-    """The list of modules that holds the most parameters."""
-    lists = {name: _count([one]) for name, one in model.named_modules() if isinstance(one, nn.ModuleList)}
+    """The list of modules that holds the most parameters; in a multimodal model, of its language model."""
+    text = type(model.config.get_text_config())  # type: ignore[operator, union-attr]
+    lists = {}
+    for name, module in model.named_modules():
+        if isinstance(module, nn.ModuleList):
+            config = vars(model.get_submodule(name.rpartition(".")[0])).get("config")
+            lists[name] = config is None or isinstance(config, text), _count([module])
     return max(lists, key=lists.__getitem__, default=None)
 
 

@@ -145,7 +145,4 @@ def write_config(config: ModelConfig) -> dict[str, Any]:
 
 
 def _unimplemented(key: str, value: object, implemented: str) -> ModelError:
-    return ModelError(
-        f"{key} = {str(value)[:200]} is not implemented (only {implemented}). "
-        "accel.models.from_transformers loads such a model as Transformers' own class."
-    )
+    return ModelError(f"{key} = {str(value)[:200]} is not implemented (only {implemented}).")

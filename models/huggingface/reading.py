@@ -15,6 +15,16 @@ _TOKENS, _HEAD = "embedding.tokens.weight", "head.weight"
 class NotCoveredError(ModelError):
     """None of accel's own families computes what a `config.json` describes."""
 
+    def __init__(self, folder: str, reason: str) -> None:
+        super().__init__(
+            f"{folder}/{CONFIG}: {reason} accel.models.from_transformers loads other models than accel's own "
+            "families, as Transformers' classes."
+        )
+        self.folder, self.reason = folder, reason
+
+    def __reduce__(self) -> tuple[type, tuple[str, str]]:
+        return type(self), (self.folder, self.reason)
+
 
 class FamilyWeights(FolderWeights):
     """Only the config is read at first, so that planning downloads no weights."""
@@ -25,7 +35,7 @@ class FamilyWeights(FolderWeights):
         try:
             self.config = replace(read_config(theirs), origins=(files.name,))
         except ModelError as error:
-            raise NotCoveredError(f"{files.name}/{CONFIG}: {error}") from error
+            raise NotCoveredError(files.name, str(error)) from error
         self._format = format_of(theirs)[1]
         self._wanted = {
             ours: [names.canonical(name, self._format) for name in their_names]

@@ -9,7 +9,7 @@ import torch
 
 from accel.checkpoint import Checkpoint
 from accel.launchers.cli import main
-from accel.launchers.sources import open_source
+from accel.launchers.sources import open_model
 from accel.testing import run_ranks
 from tests.cli.support import losses
 from tests.data.chat import TEMPLATES, save_tokenizer, unmarked
@@ -95,7 +95,7 @@ def test_peft_and_transformers_compute_the_same_from_the_exports(command, family
     for flags in (["--out", "adapter"], ["--out", "merged", "--merge"]):
         assert command("export", "--from", "run", *flags).code == 0
     ids, load = torch.arange(40).view(2, 20), transformers.AutoModelForCausalLM.from_pretrained
-    ours = open_source("run").builder().eval()(ids)
+    ours = open_model("run").builder().eval()(ids)
     assert not torch.allclose(load("base")(ids).logits, ours, atol=0.1)
     for theirs in (peft.AutoPeftModelForCausalLM.from_pretrained("adapter"), load("merged")):
         torch.testing.assert_close(theirs(ids).logits, ours, atol=1e-4, rtol=1e-4)

@@ -206,7 +206,7 @@ def test_generate_reads_a_live_run(train, command, monkeypatch):
         return held(path)
 
     monkeypatch.setattr(sources, "_held", overtaken)
-    source = sources.open_source("run")
+    source = sources.open_model("run")
     train("run", *flags, "--stop-at", 6)
     assert kept("run") == [4, 6] and source.builder().config.layers == 1
     del source

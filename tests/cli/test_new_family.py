@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from accel.launchers.cli import main
-from accel.launchers.sources import open_source
+from accel.launchers.sources import open_model
 from accel.models import from_pretrained
 from accel.models.families import FAMILIES
 from accel.testing import run_ranks
@@ -39,7 +39,7 @@ def test_a_fifth_family_trains_splits_exports_and_comes_back(registered, train, 
         assert losses(layout) == pytest.approx(losses("run"), rel=1e-4)
 
     assert command("export", "--from", "run", "--out", "folder").code == 0
-    model, ids = open_source("run").builder(), torch.arange(32).view(2, 16)
+    model, ids = open_model("run").builder(), torch.arange(32).view(2, 16)
     theirs, report = transformers.AutoModelForCausalLM.from_pretrained("folder", output_loading_info=True)
     assert type(theirs).__name__ == "StableLmForCausalLM" and not any(report.values())
     torch.testing.assert_close(theirs(ids).logits, model(ids), atol=1e-4, rtol=1e-4)

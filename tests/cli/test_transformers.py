@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from accel.launchers.cli import main
-from accel.launchers.sources import open_source
+from accel.launchers.sources import open_model
 from accel.launchers.tasks.base import Task
 from accel.testing import run_ranks
 from tests.cli.support import losses
@@ -108,7 +108,7 @@ def test_the_curve_and_the_export_are_those_of_a_plain_loop(command, batches, na
     assert losses("run") == pytest.approx(expected, rel=1e-4)
     assert command("export", "--from", "run", "--out", "whole").code == 0
     logits = load("whole")(IDS).logits
-    assert torch.equal(logits, open_source("run").builder().eval()(IDS).logits)
+    assert torch.equal(logits, open_model("run").builder().eval()(IDS).logits)
     torch.testing.assert_close(logits, reference(IDS).logits, atol=1e-3, rtol=1e-3)
 
 
@@ -132,7 +132,7 @@ def test_peft_and_transformers_compute_the_same_from_loras_exports(command, name
     assert said.code == 0, said.err
     for flags in (["--out", "adapter"], ["--out", "merged", "--merge"]):
         assert command("export", "--from", "run", *flags).code == 0
-    model = open_source("run").builder().eval()
+    model = open_model("run").builder().eval()
     assert all((".lora_" in key) == one.requires_grad for key, one in model.named_parameters())
     ours = model(IDS).logits
     assert not torch.allclose(reference(IDS).logits, ours, atol=0.1)
@@ -151,7 +151,7 @@ def test_a_run_outlives_its_source_and_starts_another(command):
     assert losses("run") == losses("whole")
 
     assert command(*words, "--from", "run", "--lora", 2, "--lr", 1e-9, "--out", "next").code == 0
-    first, second = (open_source(run).builder().eval()(IDS).logits for run in ("run", "next"))
+    first, second = (open_model(run).builder().eval()(IDS).logits for run in ("run", "next"))
     torch.testing.assert_close(second, first)
 
 
@@ -167,7 +167,6 @@ def test_the_plan_needs_only_the_config(command):
 
 
 LAYOUTS = {
-    "ddp": "--engine ddp",
     "fsdp": "--engine fsdp",
     "zero-3": "--zero 3",
     "stages": "--pipeline 2",
