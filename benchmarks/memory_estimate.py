@@ -27,10 +27,12 @@ import accel
 from accel.engines.prepare import build_engine
 from accel.errors import SettingsError
 from accel.models.builder import model_builder
+from accel.parallel.spec import Builder
 from accel.parallel.state import shape_of
 from accel.plan.machine import describe
 from accel.plan.planner import make_plan
-from accel.plan.resolve import Request, resolve
+from accel.plan.resolve import resolve
+from accel.plan.settings import Settings
 from accel.testing import run_ranks
 
 TOLERANCE = 0.1
@@ -73,6 +75,8 @@ SIZES = {
     "vocab": {"layers": 2, "hidden": 128, "heads": 4, "seq_len": 64, "micro_batch": 4, "vocab": 16384},
     "mixed": {"layers": 6, "hidden": 192, "heads": 6, "seq_len": 96, "micro_batch": 3, "vocab": 4001},
 }
+# Transformers' own classes, by their model type.
+TRANSFORMERS = ("llama", "qwen3")
 # Ranks, family, size, and what differs from fp32 with one micro-batch a step.
 Run = tuple[int, str, str, dict[str, Any]]
 RUNS: list[Run] = [
@@ -141,6 +145,15 @@ RUNS: list[Run] = [
     (4, "gpt2", "wide", {"engine": "ddp", "tensor_parallel": 2, "precision": "bf16", "accumulation": 2}),
     (4, "internlm", "wide", {"engine": "ddp", "pipeline": 2, "accumulation": 2}),
     (4, "neox", "vocab", {"engine": "ddp", "pipeline": 2, "precision": "bf16", "accumulation": 4}),
+    (1, "llama", "long", {}),
+    (1, "qwen3", "long", {"precision": "bf16"}),
+    (1, "llama", "vocab", {"precision": "bf16", "accumulation": 2}),
+    (1, "qwen3", "vocab", {}),
+    (2, "llama", "long", {"engine": "fsdp", "precision": "bf16"}),
+    (2, "qwen3", "mixed", {"engine": "fsdp", "precision": "bf16", "checkpoint_activations": True}),
+    (2, "qwen3", "long", {"tensor_parallel": 2}),
+    (2, "llama", "vocab", {"tensor_parallel": 2, "precision": "bf16"}),
+    (2, "qwen3", "mixed", {"pipeline": 2, "precision": "bf16", "accumulation": 3}),
 ]
 # Each draw has one run of each of these layouts.
 HELD_OUT_LAYOUTS: list[tuple[int, dict[str, Any]]] = [
@@ -193,36 +206,57 @@ def counting_allocator(library: str) -> Any:
     return counter
 
 
-def request_and_builder(given: dict[str, Any]) -> tuple[Request, Any]:
-    request = resolve({name: value for name, value in given.items() if name != "vocab"})
-    return request, model_builder(request.settings, vocab_size=given["vocab"])
+def builder_of(given: dict[str, Any], settings: Settings, folder: str) -> Builder:
+    if given["model"] not in TRANSFORMERS:
+        return model_builder(settings, vocab_size=given["vocab"])
+    import transformers
+
+    config = transformers.AutoConfig.for_model(
+        given["model"],
+        num_hidden_layers=given["layers"],
+        hidden_size=given["hidden"],
+        intermediate_size=3 * given["hidden"],
+        num_attention_heads=given["heads"],
+        num_key_value_heads=2,
+        head_dim=given["hidden"] // given["heads"],
+        vocab_size=given["vocab"],
+        tie_word_embeddings=given["model"] == "qwen3",
+    )
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return accel.models.from_transformers(folder, seq_len=given["seq_len"])
 
 
 def measure(counter: Any, family: str, size: str, options: dict[str, Any]) -> tuple[int, int]:
     """The estimate, and this rank's peak over the steps."""
-    given = (
-        {"model": family, "accumulation": 1, "precision": "fp32", "clip": 1.0} | SIZES.get(size, {}) | options
-    )
-    request, builder = request_and_builder(given)
-    plan = make_plan(request, describe(), shape_of(builder))
-
-    tokens = torch.randint(
-        given["vocab"], (plan.batch, given["seq_len"]), generator=torch.Generator().manual_seed(0)
-    )
-    batch = {"input_ids": tokens, "labels": tokens}
-    if family == "bert":
-        columns = torch.arange(given["seq_len"])
-        batch["labels"] = tokens.masked_fill(columns % 7 != 0, -100)
-        batch["masked_positions"] = columns[::7].expand(len(tokens), -1)
-
-    gc.collect()
-    before = counter.memory_allocated()
-    engine = build_engine(builder, plan)
+    given = {"model": family, "accumulation": 1, "precision": "fp32", "clip": 1.0}
+    given |= SIZES.get(size, {}) | options
+    request = resolve({name: value for name, value in given.items() if name != "vocab"})
+    # An engine is freed over several collections, and one that lingered would be counted in `before`.
+    while gc.collect():
+        pass
+    with tempfile.TemporaryDirectory() as folder:
+        builder = builder_of(given, request.settings, folder)
+        plan = make_plan(request, describe(), shape_of(builder))
+        batch = batch_of(given, plan.batch)
+        before = counter.memory_allocated()
+        engine = build_engine(builder, plan)
+    extra = {"use_cache": False} if family in TRANSFORMERS else {}
     for step in range(3):
-        engine.train_step(engine.shard(batch), lambda model, samples: model(**samples))
+        engine.train_step(engine.shard(batch), lambda model, part: model(**part, **extra)["loss"])
         if step == 0:
             counter.reset_peak_memory()
     return plan.memory.peak, counter.max_memory_allocated() - before
+
+
+def batch_of(given: dict[str, Any], samples: int) -> dict[str, torch.Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(given["vocab"], (samples, given["seq_len"]), generator=generator)
+    if given["model"] != "bert":
+        return {"input_ids": tokens, "labels": tokens}
+    columns = torch.arange(given["seq_len"])
+    labels, positions = tokens.masked_fill(columns % 7 != 0, -100), columns[::7].expand(samples, -1)
+    return {"input_ids": tokens, "labels": labels, "masked_positions": positions}
 
 
 def measure_all(library: str | None, runs: list[Run]) -> list[tuple[int, int] | str]:

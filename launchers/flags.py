@@ -51,9 +51,6 @@ def given_settings(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in FIELDS if name in args}
 
 
-flag_of = flag
-
-
 def build_parser() -> Parser:
     parser = Parser(
         prog="accel", description="Train one PyTorch codebase on NVIDIA CUDA, Ascend NPU and CPU."

@@ -5,6 +5,8 @@
 # weight, within these two sizes.
 HOST_CHUNK = 2**25
 DEVICE_CHUNK = 2**27
+# The same on each rank, where tensor parallelism splits the vocabulary.
+SPLIT_CHUNK = 2**25
 
 # Elements that accel's own optimizers update at once. Their temporaries are as large as their inputs.
 UPDATE_BUCKET = 2**24

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from accel.errors import SettingsError
 from accel.plan.engines import ENGINES
 from accel.plan.settings import ParallelSettings
-from accel.plan.shape import ModelShape, Parts, Section
+from accel.plan.shape import ModelShape, Parts
 
 # A longer drawing shows its first and last rows.
 _DRAWN_ROWS = 8
@@ -75,31 +75,12 @@ def pipeline_rounds(micro_batches: int, stages: int) -> int:
     return -(-micro_batches // (PIPELINE_ROUND * stages))
 
 
-def parts_of(shape: ModelShape) -> Parts:
-    model = shape.architecture
-    if model is None or shape.parts != Parts():
-        return shape.parts
-    table = model.vocab * model.hidden
-    tied = table if model.tied and model.vocabulary_head else 0
-    heads = "key and value heads" if model.kv_heads != model.heads else "heads"
-    return Parts(
-        blocks=(Section(model.block_parameters, model.block_parameters),) * model.layers,
-        first_stage=Section(model.embedding_parameters - tied, table - tied),
-        last_stage=Section(model.head_parameters, table - tied if model.vocabulary_head else 0),
-        tied=Section(tied, tied),
-        tensor_divides=(
-            (model.kv_heads, f"{model.kv_heads} {heads}"),
-            (model.mlp, f"MLP width of {model.mlp}"),
-        ),
-    )
-
-
 def stage_blocks(shape: ModelShape, stages: int) -> list[range]:
     """The blocks of each pipeline stage, cut so that the slowest stage is as fast as it can be.
 
     The head's work counts towards the last stage, and every stage has a block.
     """
-    parts, model = parts_of(shape), shape.architecture
+    parts, model = shape.parts, shape.architecture
     layers = len(parts.blocks)
     if stages == 1:
         return [range(layers)]
@@ -160,7 +141,7 @@ def why_no_tensor_parallel(parts: Parts) -> str | None:
 
 def splits(shape: ModelShape, world_size: int, local_size: int) -> list[tuple[int, int]]:
     """Every (pipeline, tensor) that can work on these ranks, starting with (1, 1)."""
-    parts = parts_of(shape)
+    parts = shape.parts
     most_stages = 1 if why_no_pipeline(parts) else len(parts.blocks)
     most_tensor = 1 if why_no_tensor_parallel(parts) else local_size
     return [

@@ -49,10 +49,6 @@ class Plan:
     changes: tuple[str, ...] = ()
 
     @property
-    def rate_was_given(self) -> bool:
-        return self.lr_was_given
-
-    @property
     def world_size(self) -> int:
         return self.machine.world_size
 

@@ -32,6 +32,3 @@ class Schedule:
             return peak
         own = self if peak == self.lr else replace(self, lr=peak, min_lr=min(self.min_lr, peak))
         return own.learning_rate(update)
-
-    def rate_from(self, peak: float, update: int) -> float:
-        return self.group_learning_rate(peak, update)

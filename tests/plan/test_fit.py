@@ -35,14 +35,15 @@ def test_tensor_parallelism_sends_eight_bytes_for_each_hidden_element_and_block(
 
 
 def test_replicas_reduce_once_and_shards_after_every_micro_batch():
-    def sent(shards, accumulation):
-        shape = ModelShape(10**9, 10**9, 10**6)
+    def sent(shards, accumulation, static_graph=True):
+        shape = ModelShape(10**9, 10**9, 10**6, static_graph=static_graph)
         asked = {"shards": shards, "micro_batch": 1, "accumulation": accumulation}
         return plan(machine_for("16xA100"), shape, **asked).memory.sent / 1e9
 
     # Two bf16 gathers and an fp32 scatter among 8 shards; an fp32 all-reduce of one shard among 2 replicas.
     assert sent(8, 3) == 3 * (2 * 2 + 4) * 7 / 8 + 2 * 4 / 8 / 2
     assert sent(1, 1) == sent(1, 3) == 2 * 4 * 15 / 16
+    assert sent(1, 3, static_graph=False) == 3 * sent(1, 1)
 
 
 def test_the_search_shards_inside_a_node_where_that_fits():

@@ -6,7 +6,7 @@ from typing import NoReturn
 from accel.errors import SettingsError
 from accel.plan.draft import Draft
 from accel.plan.engines import FSDP
-from accel.plan.layout import parts_of, splits, uneven_split, why_no_pipeline, why_no_tensor_parallel
+from accel.plan.layout import splits, uneven_split, why_no_pipeline, why_no_tensor_parallel
 from accel.plan.values import flag
 
 _AXES = ("pipeline", "tensor_parallel")
@@ -52,7 +52,7 @@ def choose_mesh(draft: Draft) -> None:
 
 
 def _check_model(draft: Draft) -> None:
-    parts, settings = parts_of(draft.shape), draft.settings
+    parts, settings = draft.shape.parts, draft.settings
     for name, why_not in zip(_AXES, (why_no_pipeline, why_no_tensor_parallel), strict=True):
         if getattr(settings, name) > 1 and (problem := why_not(parts)):
             raise SettingsError(
@@ -79,7 +79,7 @@ def _check_machine(draft: Draft) -> None:
 
 def _refuse(draft: Draft, problem: str) -> NoReturn:
     """Name the nearest split on these ranks, and the nearest on another number of them."""
-    machine, parts = draft.machine, parts_of(draft.shape)
+    machine, parts = draft.machine, draft.shape.parts
     wanted = (draft.settings.pipeline, draft.settings.tensor_parallel)
 
     def distance(split: tuple[int, int]) -> tuple[float, int]:

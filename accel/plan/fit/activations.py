@@ -1,9 +1,9 @@
 """What one micro-batch keeps for its backward pass, and what it needs only for a moment."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from accel.backends.sizes import DEVICE_CHUNK, HOST_CHUNK, LEAN_FROM
+from accel.backends.sizes import DEVICE_CHUNK, HOST_CHUNK, LEAN_FROM, SPLIT_CHUNK
 from accel.plan.fit.job import Job
 from accel.plan.shape import MASKED_SHARE, Architecture
 
@@ -27,15 +27,7 @@ def activations(job: Job, frozen: bool) -> Activations:
     model = job.shape.architecture
     if model is None:
         return Activations()
-    if model.family in ("gpt2", "neox", "internlm", "bert"):
-        model = replace(
-            model,
-            rotary=model.family in ("neox", "internlm"),
-            parallel_residual=model.family == "neox",
-            bidirectional=model.family == "bert",
-            block_kernel=model.family in ("gpt2", "bert"),
-        )
-    tokens = (job.settings.micro_batch or 1) * (model.seq_len + job.settings.soft_prompt)
+    tokens = (job.settings.micro_batch or 1) * model.seq_len
     token = _Token(job, model, frozen)
     saved_by_mlp, mlp_backward = token.mlp()
     recomputed = token.recomputed() if tokens * model.mlp >= LEAN_FROM else 0
@@ -46,7 +38,7 @@ def activations(job: Job, frozen: bool) -> Activations:
         block=tokens * saved,
         head=predicted * token.head(),
         block_backward=tokens * (mlp_backward + token.residual + recomputed),
-        loss=_loss(job, model, predicted) if predicted else 0,
+        loss=_loss(job, model, predicted, frozen) if predicted else 0,
     )
 
 
@@ -59,6 +51,8 @@ class _Token:
         # Matmuls are in the run's precision. Under autocast the residual stream stays fp32, like the weights.
         self._size = job.compute_size
         self.residual = job.weight_size * model.hidden
+        # On a device, autocast runs norms in fp32 even where the weights are half.
+        self._norm_size = job.weight_size if job.capabilities.host_memory else 4
         self._inner = model.mlp / job.mesh.tensor
         hooked = (job.on_zero and settings.zero == 3) or job.mesh.tensor > 1
         layer_by_layer = hooked or model.dropout or settings.tile_linear > 1 or settings.compile
@@ -79,24 +73,31 @@ class _Token:
         if self._model.gated_mlp and not self._has("rms_norm", self._job.weight_size):
             # The plain form keeps its input in fp32, and its result for the weight's gradient.
             return 4 * self._model.hidden + (0 if self._frozen else self.residual)
-        return self.residual
+        return self._norm_size * self._model.hidden
 
     def norms_and_inputs(self) -> float:
         model = self._model
-        # Under autocast, each layer that reads a norm casts its own copy.
-        copies = 3 if model.gated_mlp and self._job.weight_size != self._size else 2
-        return self._norm() * (1 if model.parallel_residual else 2) + copies * self._input_size * model.hidden
+        # Each layer that reads a norm's fp32 result casts its own copy, unless tensor parallelism shares one.
+        casts_twice = model.gated_mlp and self._norm_size != self._size and self._job.mesh.tensor == 1
+        inputs = (3 if casts_twice else 2) * self._input_size * model.hidden
+        one_input = model.parallel_residual and self._norm_size == self._job.weight_size
+        return (1 if one_input else 2) * self._norm() + inputs
 
     def attention(self) -> float:
         model = self._model
         head_size = model.head_size or model.hidden // model.heads
         queries, keys = model.heads * head_size, model.kv_heads * head_size
-        saved = self._size * (queries + 2 * keys) + self._input_size * queries
-        if model.rotary:
+        on_host = self._job.capabilities.host_memory
+        # Queries, keys and values; and the result, which attention keeps even where the next layer does not.
+        saved = self._size * (2 * queries + 2 * keys)
+        if keys < queries and self._size == 4 and not on_host:
+            # Devices have no fp32 kernel for grouped queries, so the keys and values are repeated.
+            saved = self._size * 4 * queries
+        elif model.rotary:
             saved += self._size * (queries + keys)
-        if model.rotary and not self._has("rotary"):
-            # The plain form's layout also costs a copy of the output.
-            saved += self._size * queries
+        if model.rotary and on_host and not self._has("rotary"):
+            # The plain form's layout also costs a copy of the result.
+            saved += self._input_size * queries
         return saved / self._job.mesh.tensor
 
     def mlp(self) -> tuple[float, float]:
@@ -126,12 +127,15 @@ class _Token:
         return self._norm() + 2 * self.residual + dense
 
 
-def _loss(job: Job, model: Architecture, tokens: float) -> float:
+def _loss(job: Job, model: Architecture, tokens: float, frozen: bool) -> float:
     half, tensor = job.compute_size == 2, job.mesh.tensor
     table = model.vocab * model.hidden / tensor
     cast_weight = 2 * table if half and job.weight_size == 4 else 0
     if tensor > 1:
-        return 4 * 4 * tokens * model.vocab / tensor + cast_weight
+        # A rank's fp32 logits, and three more such tensors in their backward pass.
+        return 4 * 4 * min(tokens * model.vocab / tensor, SPLIT_CHUNK) + cast_weight
     most = max(1, (HOST_CHUNK if job.capabilities.host_memory else DEVICE_CHUNK) // model.vocab)
     chunk = tokens / math.ceil(tokens / most) * model.vocab
-    return 2 * chunk + max(4 * chunk, 2 * table) + cast_weight if half else 4 * chunk
+    # The head's gradient is found with the loss, and summed over the chunks in fp32.
+    gradient = 0 if frozen else 4 * table
+    return gradient + (2 * chunk + max(4 * chunk, 2 * table) + cast_weight if half else 4 * chunk)

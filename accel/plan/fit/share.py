@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from accel.plan.layout import parts_of, stage_blocks
+from accel.plan.layout import stage_blocks
 from accel.plan.shape import ModelShape, Section
 
 
@@ -36,7 +36,7 @@ class Share:
 @lru_cache(maxsize=256)
 def shares(shape: ModelShape, stages: int, tensor: int) -> tuple[Share, ...]:
     """One for each stage that may be the fullest."""
-    parts, model = parts_of(shape), shape.architecture
+    parts, model = shape.parts, shape.architecture
 
     def local(*sections: Section) -> float:
         return sum(section.parameters - section.split + section.split / tensor for section in sections)

@@ -29,9 +29,14 @@ class State:
     gathered: float = 0
     # A second copy of those that are being gathered.
     in_gathering: float = 0
-    # Needed throughout both passes; throughout the backward pass; at its end; and during the update.
+    # The next block's weights, which fsdp gathers ahead, and the last block's gradients on their way out.
+    prefetched: float = 0
+    last_reduced: float = 0
+    # Needed throughout both passes; in each block's backward pass; to reduce a block's gradients; to reduce
+    # those that are left at the end; and during the update.
     in_passes: float = 0
     in_backward: float = 0
+    in_block_reduction: float = 0
     in_reduction: float = 0
     in_update: float = 0
     host: float = 0
@@ -85,16 +90,20 @@ def _replicated(job: Job, share: Share) -> State:
 
 def _fsdp(job: Job, share: Share) -> State:
     size, shards = job.weight_size, job.mesh.shards
-    # A unit's whole gradients, their fp32 copy and its reduced part; gloo reduces a further whole copy.
-    reducing = size + 4 + (4 if job.capabilities.collective_backend == "gloo" else 4 / shards)
-    trains = share.trainable / max(1, share.parameters)
+    trained = share.trainable / max(1, share.parameters)
+    # A unit's gradients are copied to fp32, freed, and reduced to a shard. gloo reduces a further whole copy.
+    reduced = _FP32 if job.capabilities.collective_backend == "gloo" and shards > 1 else 0
+    reducing = trained * (_FP32 + max(size, _FP32 / shards + reduced))
     state = State(
         weights=(_FP32 * share.parameters - 2 * _frozen_halves(job, share)) / shards,
         gradients=_FP32 * share.trainable / shards,
         optimizer=_MOMENTS * share.trainable / shards,
+        prefetched=size * share.block if shards > 1 else 0,
+        last_reduced=_FP32 * trained * share.block,
         in_passes=size * share.ends,
-        in_backward=(2 * size + trains * size) * share.block,
-        in_reduction=max((trains * reducing + size) * share.block, (trains * reducing - size) * share.ends),
+        in_backward=size * share.block,
+        in_block_reduction=reducing * share.block,
+        in_reduction=reducing * share.ends,
     )
     if job.settings.offload == "none" or job.capabilities.host_memory:
         return state
@@ -148,6 +157,9 @@ def _zero(job: Job, share: Share) -> State:
 def _optimizer_temporaries(job: Job, share: Share, updated: float) -> float:
     """What the optimizer's kernel needs in order to update this many parameters."""
     optimizer, kernel = job.settings.optimizer, optimizer_kernel(job.settings.optimizer_kernel)
+    if kernel.library == "torch" and not (job.capabilities.fused_grad_scale or job.capabilities.host_memory):
+        # A kernel that cannot skip a step by itself is given copies, a bucket at a time.
+        return (_FP32 + _MOMENTS) * min(updated, max(UPDATE_BUCKET, share.largest_tensor))
     if kernel is not MULTI_TENSOR:
         return kernel.temporaries * updated
     bucket = _FP32 * min(updated, UPDATE_BUCKET + share.largest_tensor)

@@ -42,7 +42,9 @@ def traffic(job: Job, share: Share, hidden: float) -> Traffic:
     # Weights are gathered for the forward pass and again for the backward pass, and gradients scattered.
     resharded = passes * (2 * weights + gradients)
     if job.on_fsdp:
-        among_replicas = 2 * gradients / mesh.shards
+        # If a pass may leave a block unused, the replicas cannot wait for the last micro-batch.
+        may_skip = settings.find_unused_parameters and not job.shape.static_graph
+        among_replicas = (passes if may_skip else 1) * 2 * gradients / mesh.shards
     elif settings.zero == 3:
         among_replicas = resharded
     else:
