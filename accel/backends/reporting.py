@@ -1,21 +1,48 @@
 """Printing from a job of many ranks."""
 
-from typing import Any
+from typing import TextIO, TypedDict
+
+from typing_extensions import Unpack
 
 from accel.backends.ranks import current_ranks
 from accel.backends.selection import get_accelerator
 
 
-def print_rank_0(*values: object, **options: Any) -> None:
-    """`print`, on the job's first rank only."""
+class _PrintOptions(TypedDict, total=False):
+    sep: str | None
+    end: str | None
+    file: TextIO | None
+    flush: bool
+
+
+def print_rank_0(*values: object, **options: Unpack[_PrintOptions]) -> None:
+    """`print`, on the job's first rank only.
+
+    Args:
+        values: What to print.
+        options: `print`'s keywords. `flush` is True by default.
+
+    Example:
+        ```python
+        accel.print_rank_0(f"epoch {epoch}: loss {loss:.3f}")
+        ```
+    """
     if current_ranks().rank == 0:
-        print(*values, **{"flush": True, **options})
+        options.setdefault("flush", True)
+        print(*values, **options)
 
 
 def see_memory_usage(label: str = "memory", force: bool = True) -> None:
     """Print the device's memory in use, its peak and its size, on the first rank.
 
-    As in DeepSpeed's function of this name, `force=False` prints nothing.
+    Args:
+        label: The words that begin the line.
+        force: As in DeepSpeed's function of this name, False prints nothing.
+
+    Example:
+        ```python
+        accel.see_memory_usage("after the first step")
+        ```
     """
     if not force:
         return
