@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from accel.torch_internals import is_inside_transform, version, viewed
+
 # Each moved tensor, with its values and its version counter at the time of the move.
 _copies = WeakIdKeyDictionary()
 
@@ -16,7 +18,7 @@ def remember(moved: Tensor, original: Tensor) -> None:
     """Keep the values of `original` for as long as `moved`, its copy on a device, lives."""
     # Masks, labels and ids have one or two dimensions. An inference tensor has no counter to show a write.
     if original.dim() in (1, 2) and not original.requires_grad and not moved.is_inference():
-        _copies[moved] = original.clone(memory_format=torch.contiguous_format), moved._version
+        _copies[moved] = original.clone(memory_format=torch.contiguous_format), version(moved)
 
 
 def host_copy(tensor: Tensor) -> Tensor | None:
@@ -32,13 +34,13 @@ def host_copy(tensor: Tensor) -> Tensor | None:
         labels_on_host = host_copy(batch["labels"][:, 1:])
         ```
     """
-    if torch.compiler.is_compiling() or torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+    if torch.compiler.is_compiling() or is_inside_transform(tensor):
         return None
     if tensor.is_cpu:
         return tensor if type(tensor) is Tensor else None
-    moved = tensor if tensor._base is None else tensor._base
-    values, version = _copies.get(moved, (None, None))
-    if values is None or version != moved._version or not moved.is_contiguous():
+    moved = tensor if (base := viewed(tensor)) is None else base
+    values, version_at_move = _copies.get(moved, (None, None))
+    if values is None or version_at_move != version(moved) or not moved.is_contiguous():
         return None
     if (values.dtype, values.shape) != (tensor.dtype, moved.shape):
         return None

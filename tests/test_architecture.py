@@ -1,6 +1,7 @@
 """Imports point down the layers, and a vendor's library is used only in its adapter."""
 
 import ast
+import re
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -10,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 
 # From the bottom up. A package may import its own layer and those below.
 LAYERS = (
-    ("errors", "host_copies", "masks", "printing", "processes", "textfiles"),
+    ("errors", "host_copies", "masks", "printing", "processes", "textfiles", "torch_internals"),
     ("backends", "simulators"),
     ("plan",),
     ("optim", "precision", "ops"),
@@ -61,6 +62,12 @@ ADAPTERS = {
     "amp_C": ("accel/backends/apex.py",),
     "deepspeed": ("accel/backends/deepspeed.py", "accel/engines/deepspeed/*"),
 }
+# ZeRO 3's hooks must not run twice, and the redirection of CUDA stands in for torch's DataParallel.
+MAY_REPLACE_FORWARD = ("accel/engines/deepspeed/*", "accel/backends/redirect/training.py")
+# These stand in for parts of torch, watch it, or call a vendor's kernel through it.
+MAY_REACH_INTO_TORCH = tuple(
+    f"accel/{place}*" for place in ("torch_internals", "simulators", "rehearsal", "backends", "testing")
+)
 DEVICE_METHODS = {"cuda": CUDA, "is_cuda": CUDA, "npu": NPU, "is_npu": NPU}
 DEVICE_NAMES = {"cuda", "npu", "sim-cuda", "sim-npu", "nccl", "hccl"}
 
@@ -109,6 +116,8 @@ def violations(path, source):
             found.add((line, f"{own} imports {parts[1]}, which is above it"))
         if parts[0] in ("models", "launchers"):
             found.add((line, f"{parts[0]} installs as accel.{parts[0]}"))
+        if re.match(r"torch\b.*\._(?!_|foreach)", name) and outside(MAY_REACH_INTO_TORCH):
+            found.add((line, f"{name} is private; go through torch_internals"))
         if parts[0] == "torch" and own == "plan":
             found.add((line, "the planner imports torch"))
         if name.startswith("torch.distributed") and own == "models":
@@ -116,6 +125,8 @@ def violations(path, source):
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and outside(DEVICE_METHODS.get(node.attr, ("*",))):
             found.add((node.lineno, f".{node.attr} outside its adapter"))
+        if replaces_forward(node) and outside(MAY_REPLACE_FORWARD):
+            found.add((node.lineno, "forward is replaced; use wrap_call"))
         if own not in ("backends", "simulators") and isinstance(node, (ast.Compare, ast.Call)):
             given = (
                 [node.left, *node.comparators] if isinstance(node, ast.Compare) else device_arguments(node)
@@ -124,6 +135,14 @@ def violations(path, source):
                 if isinstance(value, ast.Constant) and str(value.value).partition(":")[0] in DEVICE_NAMES:
                     found.add((node.lineno, f"{value.value!r} is hard-coded; ask a capability"))
     return [f"{path}:{line}: {what}" for line, what in sorted(found)]
+
+
+def replaces_forward(node):
+    if isinstance(node, ast.Call):
+        sets = ast.unparse(node.func).endswith(("setattr", "patches.replace"))
+        return sets and any(ast.unparse(argument) == "'forward'" for argument in node.args)
+    target = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else ""
+    return target.endswith((".forward", ")['forward']", "__dict__['forward']"))
 
 
 def device_arguments(call):
@@ -164,6 +183,10 @@ def test_the_source_keeps_its_layers_and_adapters():
         ("ops/layers.py", "import accel\naccel.prepare(model)", "above it"),
         ("textfiles.py", "from accel.backends import ranks", "above it"),
         ("launchers/cli.py", "from models import gpt2", "installs as accel.models"),
+        ("parallel/tiles.py", "layer.forward = tiled", "forward is replaced"),
+        ("parallel/tiles.py", "vars(layer)['forward'] = tiled", "forward is replaced"),
+        ("fusion/head.py", "setattr(layer, 'forward', tiled)", "forward is replaced"),
+        ("parallel/shard.py", "from torch.utils._pytree import tree_map", "is private"),
         ("plan/memory.py", "import torch", "planner imports torch"),
         ("models/gpt2.py", "import torch.distributed as dist", "knows of ranks"),
     ],

@@ -18,6 +18,7 @@ from accel.backends import accelerator_for
 from accel.backends.packing import Packing
 from accel.fusion.current import FusedCall, current_call
 from accel.fusion.twin import agree
+from accel.torch_internals import viewed
 
 # Set on each attention layer whose own function was shown to be plain softmax attention.
 PLAIN = "_accel_plain_attention"
@@ -133,8 +134,8 @@ def _is_for_the_batch(call: FusedCall, packing: Packing, given: dict[str, Any]) 
 
 
 def _memory_of(tensor: Tensor) -> tuple[object, ...]:
-    base = tensor if tensor._base is None else tensor._base
-    return id(base), tensor.storage_offset(), tensor.shape, tensor.stride()
+    base = viewed(tensor)
+    return id(tensor if base is None else base), tensor.storage_offset(), tensor.shape, tensor.stride()
 
 
 class _AttentionFunctions:

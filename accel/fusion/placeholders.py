@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils._pytree import tree_map_only
 
 from accel.errors import ModelError
+from accel.torch_internals import plain_tensor_functions, tree_map_only
 
 # What engines and libraries ask of every output, and which needs no values.
 _METADATA = {
@@ -31,7 +31,7 @@ class Placeholder(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with plain_tensor_functions():
             if name_of(func).strip("_") in _METADATA:
                 return func(*args, **kwargs or {})
         return cls.compute(func, args, kwargs or {})

@@ -9,22 +9,22 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from accel.parallel.calls import Call, extend_class, wrap_call
 from accel.parallel.lockstep import Lockstep
 from accel.parallel.mesh import Mesh
+from accel.torch_internals import BatchNorm
 
 # Not per thread, because a device's backward pass recomputes in a thread of its own.
 _samples_count = True
 
 
-def batch_norms(model: nn.Module) -> dict[str, _BatchNorm]:
-    return {name: module for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
+def batch_norms(model: nn.Module) -> dict[str, BatchNorm]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, BatchNorm)}
 
 
-def uses_batch_statistics(norm: _BatchNorm) -> bool:
+def uses_batch_statistics(norm: BatchNorm) -> bool:
     return norm.training or norm.running_mean is None
 
 
@@ -32,7 +32,7 @@ class _PlainBatchNorm(nn.Module):
     """For a SyncBatchNorm, whose own forward runs on few backends and would count filler samples."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return _BatchNorm.forward(self, input)  # type: ignore[arg-type]
+        return BatchNorm.forward(self, input)  # type: ignore[arg-type]
 
 
 def share_statistics(model: nn.Module, mesh: Mesh, lockstep: Lockstep) -> None:
@@ -56,7 +56,7 @@ def counting_samples(counted: bool) -> Iterator[None]:
 
 
 @torch.compiler.disable
-def _synchronised(norm: _BatchNorm, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+def _synchronised(norm: BatchNorm, call: Call, /, *args: Any, **kwargs: Any) -> Any:
     mode = vars(norm)["_accel_statistics"]
     if mode is None or not uses_batch_statistics(norm):
         return call(*args, **kwargs)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from accel.parallel import torch_internals
+from accel import torch_internals
 
 Call = Callable[..., Any]
 

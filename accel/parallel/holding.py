@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.hooks import RemovableHandle
 
-from accel.parallel import torch_internals
+from accel import torch_internals
 from accel.parallel.dtensors import local_gradient, local_tensor
 from accel.parallel.state import ModelState
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
+from accel import torch_internals
 from accel.ops.split_loss import is_distributed
-from accel.parallel import torch_internals
 from accel.parallel.calls import Call, wrap_call
 
 

@@ -23,8 +23,8 @@ from accel.parallel import world
 from accel.parallel.calls import Call, wrap_call
 from accel.parallel.mesh import Mesh
 from accel.parallel.stages import Stage
-from accel.parallel.torch_internals import pipeline_schedule, pipeline_stage
 from accel.plan.layout import PIPELINE_ROUND
+from accel.torch_internals import pipeline_schedule, pipeline_stage
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
-from accel.parallel import torch_internals
+from accel import torch_internals
 from accel.parallel.calls import Call, wrap_call
 from accel.parallel.mesh import uses_fsdp
 from accel.plan.plan import Plan
@@ -48,12 +46,12 @@ class Precision:
         for module in with_halves if self.half else ():
             if isinstance(module, (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)) and module.weight is not None:
                 module.register_forward_pre_hook(_match_weight)
-            elif isinstance(module, _NormBase) and module.affine:
+            elif isinstance(module, torch_internals.NormWithStatistics) and module.affine:
                 wrap_call(module, _with_fp32_weights)
 
     def widen(self, output: Any) -> Any:
         """A model's output for a loss that is computed outside autocast, and should not be rounded."""
-        return tree_map_only(Tensor, as_fp32, output) if self.half else output
+        return torch_internals.tree_map_only(Tensor, as_fp32, output) if self.half else output
 
 
 def as_fp32(tensor: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from torch import nn
 from accel.parallel.blocks import has_parameters
 from accel.parallel.calls import Call, extend_class, wrap_call
 from accel.parallel.inferred import transformers_models
-from accel.parallel.torch_internals import checkpoint
+from accel.torch_internals import checkpoint
 
 # The first Transformers whose own checkpointing can be told not to be reentrant.
 _TAKES_CHECKPOINT_OPTIONS = Version("4.35")

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from accel.errors import ModelError
+from accel.torch_internals import tree_leaves
 
 _SMALLEST_BYTES = 2**16
 _mapped: WeakSet[torch.UntypedStorage] = WeakSet()

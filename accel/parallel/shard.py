@@ -8,12 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy
-from torch.utils._pytree import tree_any_only, tree_map_only
 
+from accel import torch_internals
 from accel.backends.base import Accelerator
 from accel.checkpoint.region import even_share
 from accel.errors import ModelError
-from accel.parallel import torch_internals
 from accel.parallel.blocks import find_blocks
 from accel.parallel.data_parallel import DataParallel, cannot_unfreeze
 from accel.parallel.dtensors import local_tensor
@@ -23,6 +22,7 @@ from accel.parallel.pieces import Piece
 from accel.parallel.placement import Placement
 from accel.parallel.precision import Precision
 from accel.parallel.usage import UsageWatch
+from accel.torch_internals import tree_any_only, tree_map_only
 
 
 class Shards(DataParallel):

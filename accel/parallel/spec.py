@@ -63,7 +63,7 @@ class ModelSpec:
         initialise: For a model that was built on the meta device, `initialise(name, tensor)` fills one whole
             parameter in place. Its random numbers follow from the seed and the name.
         position_wise: Modules that treat each vector of their input alone, which `tile_linear` may run on a
-            few tokens at a time.
+            few tokens at a time. A module's class may declare the same by `position_wise = True`.
         static_graph: Whether every pass calls the same modules in the same order, and neither reads nor
             changes anything that depends on other samples. Ranks then skip their checks on each other.
         architecture: A transformer's sizes, from which the plan estimates its activations.

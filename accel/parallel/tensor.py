@@ -11,10 +11,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
 
+from accel import torch_internals
 from accel.checkpoint.region import even_share
 from accel.ops import VocabularyHead
 from accel.ops.split_loss import replicated
-from accel.parallel import torch_internals
 from accel.parallel.blocks import has_parameters
 from accel.parallel.calls import extend_class
 from accel.parallel.spec import Split

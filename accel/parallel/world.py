@@ -21,6 +21,7 @@ from accel.errors import AccelError, BackendError, SettingsError
 from accel.parallel.peers import Peers
 from accel.plan.machine import Machine, describe
 from accel.plan.weakest import weakest
+from accel.torch_internals import job_store
 
 T = TypeVar("T")
 
@@ -107,7 +108,7 @@ def host_group() -> Any:
     if carries_host_tensors():
         return dist.group.WORLD
     if dist.group.WORLD not in _host_groups:
-        store = dist.distributed_c10d._get_default_store()
+        store = job_store()
         choose_interface(store, dist.get_rank(), size(), os.environ.get("MASTER_ADDR"))
         _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
     return _host_groups[dist.group.WORLD]

@@ -14,7 +14,7 @@ from torch.optim.swa_utils import AveragedModel
 import accel
 from accel.checkpoint import values
 from accel.errors import CheckpointError
-from accel.parallel.torch_internals import FSDP_MIXES_DTYPES
+from accel.torch_internals import FSDP_MIXES_DTYPES
 
 ROWS = torch.arange(24.0).view(8, 3).sin()
 FP32 = {"precision": "fp32", "backend": "cpu"}

@@ -1,4 +1,9 @@
-"""What depends on torch's release. The engines' other tests hold every release to the same curves."""
+"""What depends on a library's release. The engines' other tests hold every release to the same curves."""
+
+import ast
+import re
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,8 +11,38 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
 import accel
+from accel import torch_internals
 from accel.errors import ModelError
-from accel.parallel import torch_internals, world
+from accel.parallel import world
+
+ROOT = Path(__file__).parents[2]
+# For each library, the one module that reaches into it, and the files in which it defines those names.
+INTERNALS = {
+    "torch": (
+        "accel/torch_internals.py",
+        "_C/*.pyi _tensor.py autograd/*.py nn/modules/*.py utils/*.py distributed/*.py "
+        "distributed/fsdp/**/*.py distributed/pipelining/*.py",
+    ),
+    "deepspeed": ("accel/engines/deepspeed/internals.py", "runtime/*.py runtime/zero/*.py utils/*.py"),
+}
+
+
+def missing_names(source, library):
+    """The attributes that `source` uses and the library's source never names."""
+    folder, patterns = Path(find_spec(library).origin).parent, INTERNALS[library][1].split()
+    text = " ".join(file.read_text("utf-8") for pattern in patterns for file in folder.glob(pattern))
+    attributes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Attribute)]
+    used = {node.attr for node in attributes if ast.unparse(node.value) != "self"}
+    # Some of torch's public methods are there only for the releases that have them.
+    wanted = {name for name in used if library != "torch" or name.startswith("_")}
+    return wanted - set(re.findall(r"\w+", text))
+
+
+@pytest.mark.parametrize("library", INTERNALS)
+def test_the_library_has_every_private_name_that_accel_uses(library):
+    pytest.importorskip(library)
+    source = (ROOT / INTERNALS[library][0]).read_text("utf-8")
+    assert missing_names(f"{source}\nzero._was_renamed()", library) == {"_was_renamed"}
 
 
 @pytest.mark.parametrize(("early_stop", "calls"), [(True, 1), (False, 2)])

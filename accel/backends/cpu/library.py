@@ -14,6 +14,7 @@ from torch import Tensor
 from accel.backends.build import BuildError, Target, cached_path, compiler, load_library
 from accel.backends.processor import describe_processor
 from accel.errors import BackendError
+from accel.torch_internals import operators_are_watched
 
 SWITCH = "ACCEL_CPU_KERNELS"
 _SOURCES = Path(__file__).with_name("native")
@@ -97,11 +98,7 @@ def torch_sgemm() -> int | None:
 
 def takes(*tensors: Tensor | None) -> bool:
     """Whether these are ordinary fp32 host tensors, with nothing watching the operations on them."""
-    if (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-    ):
+    if operators_are_watched():
         return False
     for tensor in tensors:
         if tensor is not None and not (tensor.dtype is torch.float32 and is_plain(tensor)):

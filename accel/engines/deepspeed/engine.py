@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from accel.backends import deepspeed
 from accel.checkpoint.region import Region, even_share
 from accel.engines.base import Engine
+from accel.engines.deepspeed import internals
 from accel.engines.deepspeed.config import engine_config
 from accel.engines.deepspeed.holding import keep_in_lockstep
 from accel.engines.deepspeed.leaves import gather_blocks_whole
@@ -99,8 +100,12 @@ class DeepSpeedEngine(Engine):
             self._outside_use = OutsideUse(state)
         if stage == 3 and self._lockstep.enabled:
             keep_in_lockstep(self._library, self._engine.optimizer, state, self._lockstep)
-        kind = ParameterPartitions if stage == 3 else OptimizerPartitions
-        partitions = self._partitions = kind(self._engine.optimizer, self.rank, self.world_size)
+        zero = self._engine.optimizer
+        partitions = self._partitions = (
+            ParameterPartitions(zero, self.rank, self.world_size)
+            if stage == 3
+            else OptimizerPartitions(zero, self.rank)
+        )
 
         self._offsets: dict[str, int] = {}
         pieces = []
@@ -183,11 +188,7 @@ class DeepSpeedEngine(Engine):
     def _backward(self, loss: Tensor, last: bool) -> None:
         if self._outside_use:
             self._outside_use.check(loss)
-        # What DeepSpeed's forward would have arranged, had the user called that and not their own module.
-        if self._partitions:
-            self._engine.optimizer.clear_backward_seen_flag()
-        loss = loss.clone()
-        loss.register_hook(lambda _: self._engine._backward_prologue())
+        loss = internals.start_backward(self._engine, loss, is_partitioned=bool(self._partitions))
         self._engine.backward(loss, scale_wrt_gas=False)
 
     def _update(self, divisor: float) -> StepReport:

@@ -9,6 +9,9 @@ from typing import Any
 
 from torch import nn
 
+from accel.backends.deepspeed import whole_shape
+from accel.engines.deepspeed.internals import intercept_gradients
+
 
 class GradientGate:
     """Lets gradients through from the last parameter to the first, holding back any that come early."""
@@ -18,12 +21,9 @@ class GradientGate:
         self.put_last(())
         self._next = 0
         self._arrived: set[int] = set()
-        self._reduce = zero.reduce_ready_partitions_and_remove_grads
-        self._epilogue = zero.overlapping_partition_gradients_reduce_epilogue
+        self._reduce, self._epilogue = intercept_gradients(zero, self._arrive, self._end_pass)
         # Stage 2 also takes the number of the parameter's group, and there is one group.
         self._group = (0,) if stage == 2 else ()
-        zero.reduce_ready_partitions_and_remove_grads = self._arrive
-        zero.overlapping_partition_gradients_reduce_epilogue = self._end_pass
 
     def put_last(self, names: Collection[str]) -> None:
         """Keep these to the end of the next pass, so that no rank waits for one while another goes on."""
@@ -50,7 +50,7 @@ class GradientGate:
 
 def _give_zero_gradient(parameter: Any) -> None:
     values = parameter.data
-    zeros = values.new_zeros(getattr(parameter, "ds_shape", values.shape))
+    zeros = values.new_zeros(whole_shape(parameter) or values.shape)
     # Under stage 3 the parameter may be empty just now, and torch takes only a gradient of its shape.
     parameter.data = zeros
     parameter.grad = zeros

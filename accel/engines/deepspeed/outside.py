@@ -13,6 +13,7 @@ from accel.errors import ModelError
 from accel.parallel.calls import in_backward
 from accel.parallel.state import ModelState
 from accel.parallel.usage import graph_nodes
+from accel.torch_internals import next_node_number, node_number
 
 
 class OutsideUse:
@@ -31,7 +32,7 @@ class OutsideUse:
                 id(earlier.variable) for earlier, _ in node.next_functions if hasattr(earlier, "variable")
             ]
             name = next((self._names[key] for key in used if key in self._names), None)
-            if name and not any(start <= node._sequence_nr() < stop for start, stop in self._spans):
+            if name and not any(start <= node_number(node) < stop for start, stop in self._spans):
                 raise ModelError(
                     f"{name} was used outside the model's forward, where ZeRO 3 keeps it empty. Compute that "
                     "term in the forward of the module that owns it, or use zero=2."
@@ -43,11 +44,11 @@ class OutsideUse:
     @torch.compiler.disable
     def _enter(self, *_: Any) -> None:
         if not self._depth and torch.is_grad_enabled() and not in_backward():
-            self._spans.append([torch.autograd._get_sequence_nr(), math.inf])
+            self._spans.append([next_node_number(), math.inf])
         self._depth += 1
 
     @torch.compiler.disable
     def _leave(self, *_: Any) -> None:
         self._depth = max(0, self._depth - 1)
         if not self._depth and self._spans and self._spans[-1][1] == math.inf:
-            self._spans[-1][1] = torch.autograd._get_sequence_nr()
+            self._spans[-1][1] = next_node_number()

@@ -6,75 +6,68 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel.backends.deepspeed import whole_shape
 from accel.checkpoint.region import Region, even_share
+from accel.engines.deepspeed.internals import Stage1And2, Stage3
 from accel.parallel.pieces import flat_part
 
 
 class Partitions(ABC):
-    def __init__(self, zero: Any, rank: int, world_size: int) -> None:
-        """`zero` is DeepSpeed's ZeRO optimizer."""
-        self._zero, self._rank, self._world_size = zero, rank, world_size
+    _zero: Stage1And2 | Stage3
 
     @property
-    @abstractmethod
     def flat(self) -> Tensor:
         """The masters; its `grad` is set while DeepSpeed steps."""
+        return self._zero.masters
 
     @abstractmethod
-    def locate(self, parameter: Any) -> tuple[Region, int]:
+    def locate(self, parameter: Tensor) -> tuple[Region, int]:
         """A trainable parameter's region on this rank, and where that starts in `flat`."""
 
     @abstractmethod
-    def frozen(self, parameter: Any) -> tuple[Region, Tensor, bool]:
+    def frozen(self, parameter: Tensor) -> tuple[Region, Tensor, bool]:
         """A frozen parameter's region, its values, and whether this rank is the one to save them."""
 
-    @abstractmethod
-    def publish(self) -> None: ...
+    @torch.no_grad()
+    def publish(self) -> None:
+        self._zero.copy_masters_to_weights()
 
 
 class OptimizerPartitions(Partitions):
     """Stages 1 and 2: the parameters lie end to end, and the line is cut evenly."""
 
-    @property
-    def flat(self) -> Tensor:
-        return self._zero.single_partition_of_fp32_groups[0]
+    _zero: Stage1And2
 
-    def locate(self, parameter: Any) -> tuple[Region, int]:
-        mapping = parameter._hp_mapping
-        if mapping is None:
-            return Region(0, 0), 0
-        inside = mapping.lp_fragment_address
-        return Region(inside.start, inside.start + inside.numel), mapping.hp_fragment_address.start
+    def __init__(self, zero: Any, rank: int) -> None:
+        self._zero, self._rank = Stage1And2(zero), rank
 
-    def frozen(self, parameter: Any) -> tuple[Region, Tensor, bool]:
+    def locate(self, parameter: Tensor) -> tuple[Region, int]:
+        start, size, offset = self._zero.fragment(parameter)
+        return Region(start, start + size), offset
+
+    def frozen(self, parameter: Tensor) -> tuple[Region, Tensor, bool]:
         return Region(0, parameter.numel()), parameter, self._rank == 0
-
-    def publish(self) -> None:
-        self._zero.update_lp_params()
 
 
 class ParameterPartitions(Partitions):
     """Stage 3: each parameter is cut evenly."""
 
-    @property
-    def flat(self) -> Tensor:
-        return self._zero.fp32_partitioned_groups_flat[0]
+    _zero: Stage3
 
-    def _region(self, parameter: Any) -> Region:
-        return Region(*even_share(parameter.ds_numel, self._world_size, self._rank))
+    def __init__(self, zero: Any, rank: int, world_size: int) -> None:
+        self._zero, self._rank, self._world_size = Stage3(zero), rank, world_size
 
-    def locate(self, parameter: Any) -> tuple[Region, int]:
-        _, offset, _ = self._zero.grad_position[self._zero.get_param_id(parameter)]
-        return self._region(parameter), offset
+    def locate(self, parameter: Tensor) -> tuple[Region, int]:
+        return self._region(parameter), self._zero.offset(parameter)
 
-    def frozen(self, parameter: Any) -> tuple[Region, Tensor, bool]:
+    def frozen(self, parameter: Tensor) -> tuple[Region, Tensor, bool]:
         region = self._region(parameter)
-        values = parameter.ds_tensor.detach()[: region.stop - region.start]
-        return region, flat_part(values, len(parameter.ds_shape)), True
+        values = self._zero.share(parameter)[: region.stop - region.start]
+        return region, flat_part(values, len(_shape(parameter))), True
 
-    @torch.no_grad()
-    def publish(self) -> None:
-        self._zero._partition_all_parameters()
-        self._zero._reassign_or_swap_out_partitioned_parameters(0)
-        if kept_whole := self._zero.persistent_parameters:
-            kept_whole[0].all_gather(kept_whole)
+    def _region(self, parameter: Tensor) -> Region:
+        return Region(*even_share(_shape(parameter).numel(), self._world_size, self._rank))
+
+
+def _shape(parameter: Tensor) -> torch.Size:
+    return torch.Size(whole_shape(parameter) or ())

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
 from accel.backends.ranks import current_ranks
 from accel.checkpoint import Checkpoint, values
@@ -24,6 +23,7 @@ from accel.engines.optimizers.updater import Updater, options_of
 from accel.errors import CheckpointError
 from accel.optim.kernels import counts_steps_by_group
 from accel.parallel.pieces import Piece
+from accel.torch_internals import tree_map_only
 
 Slots = dict[str, dict[str, Any]]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from accel.backends.ranks import current_ranks
 from accel.errors import ModelError
 from accel.parallel.pieces import Piece
+from accel.torch_internals import version
 
 log = logging.getLogger("accel")
 _NO_NORMS = torch.empty(0, device="cpu")
@@ -24,7 +25,7 @@ class WeightEdits:
 
     def remember(self) -> None:
         """From now on, any change to the parameters is the script's."""
-        self._versions = [parameter._version for parameter, _ in self._copies]
+        self._versions = [version(parameter) for parameter, _ in self._copies]
         # A write through `.data` leaves the version as it was, and shows in the norm.
         whole = [] if self._kept_empty else [parameter.detach() for parameter, _ in self._copies]
         norms = [torch.linalg.vector_norm(parameter, dtype=torch.float32) for parameter in whole]
@@ -36,8 +37,8 @@ class WeightEdits:
         versions, norms = self._versions, self._norms
         self.remember()
         moved = [False] * len(versions) if self._kept_empty else (norms != self._norms).tolist()
-        for (parameter, piece), version, has_moved in zip(self._copies, versions, moved, strict=True):
-            if parameter._version == version and not has_moved:
+        for (parameter, piece), before, has_moved in zip(self._copies, versions, moved, strict=True):
+            if version(parameter) == before and not has_moved:
                 continue
             if self._kept_empty:
                 raise ModelError(
@@ -66,11 +67,11 @@ class GradientEdits:
             # Clipping would find nothing to change, and leave no trace.
             self._decoy_owner = min(trainable, key=Tensor.numel)
             self._decoy_owner.grad = torch.zeros_like(self._decoy_owner)
-        self._watched = [(one.grad, one.grad._version) for one in trainable if one.grad is not None]
+        self._watched = [(one.grad, version(one.grad)) for one in trainable if one.grad is not None]
 
     def check(self) -> None:
         cleared = self._decoy_owner is not None and self._decoy_owner.grad is None
-        if cleared or any(gradient._version != version for gradient, version in self._watched):
+        if cleared or any(version(gradient) != before for gradient, before in self._watched):
             self._has_warned = True
             if current_ranks().rank == 0:
                 log.warning(

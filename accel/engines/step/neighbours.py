@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from accel.parallel.torch_internals import without_gradient_hooks
+from accel.torch_internals import without_gradient_hooks
 
 if TYPE_CHECKING:
     from accel.engines.base import Engine

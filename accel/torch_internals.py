@@ -1,6 +1,6 @@
-"""The private parts of torch that the engines use, and what differs between its releases back to 2.7.1.
+"""The private parts of torch that training uses, and what differs between its releases back to 2.7.1.
 
-tests/engines/test_internals.py runs each of them, so that a release which drops one fails there by name.
+tests/engines/test_internals.py looks each name up, so that a release which drops one fails there by name.
 """
 
 from collections.abc import Callable, Iterator
@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from packaging.version import Version
 from torch import Tensor, nn
+from torch.nn.modules import batchnorm
+from torch.utils import _pytree
 from torch.utils import checkpoint as checkpointing
 
 from accel.errors import ModelError
@@ -21,6 +23,11 @@ FSDP_MIXES_DTYPES = _RELEASE >= (2, 8)
 # Whether FSDP copes with a parameter that only some ranks use, inside a unit that all of them call.
 FSDP_REDUCES_UNUSED = _RELEASE >= (2, 13)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+BatchNorm = batchnorm._BatchNorm
+NormWithStatistics = batchnorm._NormBase
+tree_any_only, tree_leaves, tree_map_only = _pytree.tree_any_only, _pytree.tree_leaves, _pytree.tree_map_only
+plain_tensor_functions = torch._C.DisableTorchFunctionSubclass
 
 
 def surround_call(module: nn.Module, surround: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
@@ -38,6 +45,33 @@ def has_hooks(module: nn.Module) -> bool:
 def current_backward_pass() -> int:
     """Its number, or -1 outside any."""
     return torch._C._current_graph_task_id()
+
+
+def node_number(node: Any) -> int:
+    """Autograd numbers its nodes in the order of their making."""
+    return node._sequence_nr()
+
+
+def next_node_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+def operators_are_watched() -> bool:
+    """Whether a dispatch mode, a functorch transform or the JIT tracer needs to see each operator."""
+    return bool(
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    )
+
+
+def is_inside_transform(tensor: Tensor) -> bool:
+    """Whether it is a wrapper of `vmap` or `grad`, without memory of its own."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def job_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
 
 
 def version(tensor: Tensor) -> int:
