@@ -36,6 +36,8 @@ nav:
       - guides/troubleshooting.md
   - Your own code:
       - engines.md
+      - parallelism.md
+      - fusing.md
       - rehearsing.md
       - full-size.md
       - simulator.md

@@ -47,7 +47,8 @@ data = DataLoader(samples, batch_size=16, shuffle=True, collate_fn=collate)
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 scheduler = transformers.get_cosine_schedule_with_warmup(optimizer, 2, 8 * len(data))
 
-engine = accel.prepare(model, optimizer=optimizer, scheduler=scheduler, clip=1.0, micro_batch=8)
+# fuse=True skips the padding, and never holds all the logits.
+engine = accel.prepare(model, optimizer=optimizer, scheduler=scheduler, clip=1.0, micro_batch=8, fuse=True)
 loader = engine.loader(data)
 for epoch in range(8):
     for batch in loader:

@@ -96,7 +96,8 @@ def rotary_substitute(name: str, value: Any) -> object:
 def _defer_mask(
     builder: Callable[..., Any], causal: bool, window: str | None, *args: Any, **options: Any
 ) -> Any:
-    call, build = current_call(), partial(builder, *args, **options)
+    call = current_call()
+    build: Callable[[], Any] = partial(builder, *args, **options)
     given = {name: value for name, value in options.items() if value is not None}
     if args or call is None or call.packing is None or not _is_for_the_batch(call, call.packing, given):
         return build()

@@ -33,7 +33,7 @@ def uses(module: nn.Module, substitute: Substitute) -> bool:
 
 
 @cache
-def _changed(original: type[nn.Module], changes: tuple[Change, ...]) -> type[nn.Module]:
+def _changed(original: type, changes: tuple[Change, ...]) -> type[nn.Module]:
     if not changes:
         return original
 
@@ -53,12 +53,12 @@ def _changed(original: type[nn.Module], changes: tuple[Change, ...]) -> type[nn.
     return type(original.__name__, (base,), members | _rebound_methods(base, change))
 
 
-def _new(original: type[nn.Module], changes: tuple[Change, ...]) -> nn.Module:
+def _new(original: type, changes: tuple[Change, ...]) -> nn.Module:
     return object.__new__(_changed(original, changes))
 
 
 @cache
-def _rebound_methods(kind: type[nn.Module], substitute: Substitute) -> dict[str, FunctionType]:
+def _rebound_methods(kind: type, substitute: Substitute) -> dict[str, FunctionType]:
     """Copies of `forward`, and of the methods that it names, in which the substitutes stand."""
     forward = inspect.unwrap(kind.forward)
     names = forward.__code__.co_names if isinstance(forward, FunctionType) else ()

@@ -82,6 +82,7 @@ class _Recipe:
     places: NDArray
     filler: Tensor
     steps: Steps = ()
+    is_detached: bool = False
 
     def logits(self) -> "DeferredLogits":
         logits = self.filler.expand(*self.places.shape, self.head.out_features).as_subclass(DeferredLogits)
@@ -95,8 +96,10 @@ class _Recipe:
     def after(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_Recipe | None":
         """The recipe for the result of a method, or None if that needs the values."""
         width = self.head.out_features
-        if name in ("contiguous", "detach"):
+        if name == "contiguous":
             return self
+        if name == "detach":
+            return replace(self, is_detached=True)
         if name in ("float", "to"):
             return replace(self, filler=getattr(self.filler, name)(*args, **kwargs))
         if name == "tanh":
@@ -134,7 +137,8 @@ class _Recipe:
         else:
             mean = self.head(hidden, targets, self.steps)
         # torch's mean over no targets is NaN, with a gradient of zero.
-        return mean * count if reduction == "sum" else mean + (count / count - 1)
+        loss = mean * count if reduction == "sum" else mean + (count / count - 1)
+        return loss.detach() if self.is_detached else loss
 
 
 class DeferredLogits(Placeholder):

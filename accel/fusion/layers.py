@@ -196,7 +196,7 @@ class _ChildrenAsLeaves(fx.Tracer):
 
 def _projections(twin: nn.Module) -> tuple[str, str, str] | None:
     """The names of gate, up and down, if the whole of `forward` is `down(silu(gate(x)) * up(x))`."""
-    nodes = list(_ChildrenAsLeaves(autowrap_modules=()).trace(twin).nodes)
+    nodes = list(_ChildrenAsLeaves(autowrap_modules=()).trace(twin).nodes)  # type: ignore[arg-type]
     if len(nodes) != 7:
         return None
     x, down = nodes[0], nodes[-1].args[0]

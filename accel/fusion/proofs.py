@@ -202,7 +202,7 @@ class Prover:
         hooks = [twin.get_submodule(name).register_forward_hook(note) for name in self._blocks]
         try:
             with watched() as watcher:
-                plan = proven and plan_call(twin, proven, batch)
+                plan = plan_call(twin, proven, batch) if proven else None
                 if plan:
                     plan.checks_attention = checks_attention
                 output = run_call(plan, twin, (), batch)
@@ -213,7 +213,7 @@ class Prover:
 
 
 def _tensors_in(output: Mapping[str, Any]) -> dict[str, Tensor]:
-    found = {}
+    found: dict[str, Tensor] = {}
     for name, value in output.items():
         if isinstance(value, (tuple, list)):
             found |= _tensors_in({f"{name}[{index}]": item for index, item in enumerate(value)})

@@ -10,10 +10,7 @@ from accel.ops.split_loss import is_distributed, replicated, split_cross_entropy
 
 
 class Linear(nn.Linear):
-    """`nn.Linear`, through the backend's kernel where it has one.
-
-    Args:
-        in_features, out_features, bias, device, dtype: As for `nn.Linear`.
+    """`nn.Linear`, with the same arguments, through the backend's kernel where it has one.
 
     Example:
         ```python
@@ -29,8 +26,7 @@ class Linear(nn.Linear):
 class VocabularyHead(Linear):
     """A linear layer to the vocabulary. Given targets it returns their mean loss, without whole logits.
 
-    Args:
-        in_features, out_features, bias, device, dtype: As for `nn.Linear`.
+    It takes the arguments of `nn.Linear`.
 
     Example:
         ```python

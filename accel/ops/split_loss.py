@@ -8,13 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from accel.backends.sizes import SPLIT_CHUNK
 from accel.ops.reference import IGNORED
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
-
-# Logits in a chunk, on each rank. Several chunks are recomputed in the backward pass.
-CHUNK = 2**25
 
 
 def is_distributed(tensor: object) -> bool:
@@ -42,7 +40,7 @@ def split_cross_entropy(hidden: Tensor, weight: Any, bias: Any, targets: Tensor)
     states = replicated(hidden, mesh).to_local(grad_placements=[Partial()])
     first_token = -(-len(weight) // mesh.size()) * mesh.get_local_rank()
     own = (weight.to_local(), None if bias is None else bias.to_local())
-    size = max(1, CHUNK // max(1, len(own[0])))
+    size = max(1, SPLIT_CHUNK // max(1, len(own[0])))
     chunks = list(zip(states.split(size), (targets - first_token).split(size), strict=True))
     if len(chunks) > 1 and torch.is_grad_enabled():
         terms = [checkpoint(_local_terms, *chunk, *own, use_reentrant=False) for chunk in chunks]

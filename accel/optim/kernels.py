@@ -70,6 +70,7 @@ def _build(
                 "keep every trainable tensor inside the model."
             )
         return made
+    assert isinstance(rule, str)
     options: dict[str, Any] = {"lr": settings.lr, "betas": tuple(settings.betas), "eps": settings.eps}
     if rule == "bert-adam":
         return BertAdam(groups, **options)

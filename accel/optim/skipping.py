@@ -100,7 +100,7 @@ def _step_and_restore(skip: Tensor, optimizer: Optimizer) -> None:
             optimizer.param_groups = groups
 
     # As a closure, so that the optimizer's hooks run once. The step itself then finds no gradient.
-    optimizer.step(step_buckets)
+    optimizer.step(step_buckets)  # type: ignore[arg-type]
 
 
 def _values(optimizer: Optimizer, parameter: Tensor) -> dict[str, Tensor]:

@@ -33,14 +33,15 @@ def runs_only_forward(module: nn.Module) -> bool:
     return not ("forward" in own or "_accel_wrappers" in own or torch_internals.has_hooks(module))
 
 
-def extend_class(module: nn.Module, mixin: type[nn.Module]) -> None:
+def extend_class(module: nn.Module, mixin: type) -> None:
     """Make the module an instance of a subclass that also has `mixin`, as torch's `fully_shard` does."""
     if not isinstance(module, mixin):
-        module.__class__ = _extended(type(module), mixin)
+        base: type = type(module)
+        module.__class__ = _extended(base, mixin)
 
 
 @cache
-def _extended(base: type[nn.Module], mixin: type[nn.Module]) -> type[nn.Module]:
+def _extended(base: type, mixin: type) -> type[nn.Module]:
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         # pickle finds a class by its name, and this one has none in any module.
         return _new_extended, (base, mixin), self.__getstate__()
@@ -48,7 +49,7 @@ def _extended(base: type[nn.Module], mixin: type[nn.Module]) -> type[nn.Module]:
     return type(base.__name__, (mixin, base), {"__reduce_ex__": reduce})
 
 
-def _new_extended(base: type[nn.Module], mixin: type[nn.Module]) -> nn.Module:
+def _new_extended(base: type, mixin: type) -> nn.Module:
     return object.__new__(_extended(base, mixin))
 
 

@@ -58,9 +58,13 @@ class ModelParts:
             before, size = sections.get(key, Section()), math.prod(shapes[name])
             split = size if name in self.split_dims else 0
             sections[key] = Section(before.parameters + size, before.split + split)
+        first, last, tied, every = (sections.get(key, Section()) for key in ("first", "last", "tied", None))
         return Parts(
             tuple(sections.get(number, Section()) for number in range(len(self.blocks))),
-            *(sections.get(key, Section()) for key in ("first", "last", "tied", None)),
+            first_stage=first,
+            last_stage=last,
+            tied=tied,
+            every_stage=every,
             tensor_divides=self._divided_sizes(),
             no_pipeline=self._why_no_pipeline(),
             no_tensor_parallel=self._why_no_tensor_parallel(),

@@ -13,7 +13,7 @@ import pytest
 from accel.testing import run_ranks
 
 ROOT = Path(__file__).parents[2]
-EXAMPLES = ["plain_loop", "vision", "gan", "transformers_lora"]
+EXAMPLES = ["plain_loop", "vision", "gan", "transformers_lora", "split_model"]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs" / "guides").glob("*.md"))]
 
 

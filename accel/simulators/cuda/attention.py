@@ -49,7 +49,7 @@ def _packed_flash(
     qkv: Sequence[Tensor], is_causal: bool, seed: int, options: dict[str, Any]
 ) -> PackedAttention:
     _refuse_unsimulated(options)
-    lengths = varlen.check_flash(*qkv, options)
+    lengths = varlen.check_flash(qkv[0], qkv[1], qkv[2], options)
     causal = _BOTTOM_RIGHT if is_causal or options.get("window_size_right") == 0 else _NO_MASK
     bias = partial(_causal_bias, causal, None)
     return PackedAttention(
@@ -61,7 +61,7 @@ def _packed_efficient(qkv: Sequence[Tensor], bias: Tensor | None, options: dict[
     _refuse_unsimulated(options)
     if bias is not None or options["dropout_p"]:
         raise rules.not_simulated("Efficient attention over packed rows with a bias or dropout")
-    lengths = varlen.check_efficient(*qkv, options)
+    lengths = varlen.check_efficient(qkv[0], qkv[1], qkv[2], options)
     causal = partial(_causal_bias, options["custom_mask_type"], None)
     return PackedAttention(qkv[0][0], qkv[1][0], qkv[2][0], *lengths, options["scale"], causal)
 

@@ -131,8 +131,9 @@ def _prepare(backend: str, model: nn.Module, **settings: Any) -> Any:
 
 
 def _model(dropout: float = 0.0) -> nn.Module:
-    sizes = {"layers": 2, "hidden": 64, "heads": 2, "seq_len": 16, "vocab_size": _VOCABULARY}
-    return accel.models.build_model("gpt2", None, dropout=dropout, **sizes)
+    return accel.models.build_model(
+        "gpt2", layers=2, hidden=64, heads=2, seq_len=16, vocab_size=_VOCABULARY, dropout=dropout
+    )
 
 
 def _batch(step: int) -> Batch:
