@@ -37,11 +37,11 @@ class Mask:
     _keeps: tuple[Tensor, ...] = ()
     _documents: tuple[Tensor, ...] = ()
     _biases: tuple[Tensor, ...] = ()
+    # Every layer of a model asks for the same rendering.
+    _rendered: dict[tuple[int, int, torch.device], Tensor] = field(default_factory=dict, repr=False)
     # The host's copies of the tensors given to `padding` and `documents`, where it has them.
     _host_paddings: tuple[Tensor, ...] = ()
     _host_documents: tuple[Tensor, ...] = ()
-    # Every layer of a model asks for the same rendering.
-    _rendered: dict[tuple[int, int, torch.device], Tensor] = field(default_factory=dict, repr=False)
 
     @classmethod
     def causal(cls) -> Mask:
@@ -104,8 +104,8 @@ class Mask:
             self._keeps + other._keeps,
             self._documents + other._documents,
             self._biases + other._biases,
-            self._host_paddings + other._host_paddings,
-            self._host_documents + other._host_documents,
+            _host_paddings=self._host_paddings + other._host_paddings,
+            _host_documents=self._host_documents + other._host_documents,
         )
 
     @property

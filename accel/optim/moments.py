@@ -77,6 +77,7 @@ class MomentOptimizer(torch.optim.Optimizer, ABC):
         super().__init__(params, defaults)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the parameters that have a gradient. Returns the loss of `closure`, if there is one."""
         with torch.enable_grad():
             loss = closure() if closure else None
         with torch.no_grad():

@@ -38,7 +38,7 @@ def out_of_memory_advice(plan: Plan) -> str:
 def next_setting(plan: Plan) -> str:
     """The cheapest step that shrinks the larger part: the activations, or the model's state."""
     memory = plan.memory
-    state_dominates = plan.shape.architecture is not None and memory.activations < 0.1 * memory.peak
+    state_dominates = plan.shape.architecture is not None and memory.activations < 0.2 * memory.peak
     state, activations = _for_less_state(plan), _for_fewer_activations(plan)
     step = (state or activations) if state_dominates else (activations or state)
     return step or "more devices, a shorter --seq-len or a smaller model"

@@ -198,14 +198,14 @@ def test_a_run_of_the_first_release_resumes_on_the_split_that_it_had(command, re
 def test_generate_reads_a_live_run(train, command, monkeypatch):
     flags = ["--resume", "--keep", 1, "--split", 1, 0, 0]
     train("run", *flags, "--stop-at", 2)
-    held = sources._held
+    held = sources._open_and_hold
 
     def overtaken(path):
-        monkeypatch.setattr(sources, "_held", held)
+        monkeypatch.setattr(sources, "_open_and_hold", held)
         train("run", *flags, "--stop-at", 4)
         return held(path)
 
-    monkeypatch.setattr(sources, "_held", overtaken)
+    monkeypatch.setattr(sources, "_open_and_hold", overtaken)
     source = sources.open_model("run")
     train("run", *flags, "--stop-at", 6)
     assert kept("run") == [4, 6] and source.builder().config.layers == 1

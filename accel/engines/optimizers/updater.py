@@ -30,6 +30,18 @@ from accel.precision import LossScaler, compute_format
 log = logging.getLogger("accel")
 
 
+class _Skipped:
+    """A field that is given a `Verdict`, and waits for it only when it is read."""
+
+    def __set__(self, report: "StepReport", value: bool | Verdict) -> None:
+        vars(report)["_verdict"] = value if isinstance(value, Verdict) else Verdict(value)
+
+    def __get__(self, report: "StepReport | None", owner: type) -> bool:
+        if report is None:
+            raise AttributeError("skipped has no default")
+        return report.verdict.wait()
+
+
 @dataclass(frozen=True)
 class StepReport:
     """What one step did. Reading `skipped` may wait for the device to finish that step."""
@@ -38,13 +50,13 @@ class StepReport:
     lr: float
     # Before clipping. None where nothing needed it: no clipping, no loss scale and nobody watching.
     grad_norm: Tensor | None
-    verdict: Verdict
-    loss_scale: float | None
+    # Whether the weights, the optimizer and the schedule were left as they were.
+    skipped: _Skipped = _Skipped()  # noqa: RUF009
+    loss_scale: float | None  # type: ignore[misc]
 
     @property
-    def skipped(self) -> bool:
-        """Whether the weights, the optimizer and the schedule were left as they were."""
-        return self.verdict.wait()
+    def verdict(self) -> Verdict:
+        return vars(self)["_verdict"]
 
 
 def options_of(group: dict[str, Any]) -> dict[str, Any]:
