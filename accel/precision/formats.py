@@ -6,7 +6,7 @@ from accel.backends.base import DTYPES
 
 
 def compute_format(precision: str) -> str:
-    """What matrix products run in: "fp32", "bf16" or "fp16"."""
+    """What matmuls run in: "fp32", "bf16" or "fp16"."""
     return precision.removesuffix("-master")
 
 

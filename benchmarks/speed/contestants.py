@@ -202,7 +202,7 @@ def timm_lamb(setup: Setup) -> Step:
 
 
 def matmul(setup: Setup) -> Step:
-    """The yardstick: torch's own product of two large matrices."""
+    """The yardstick: torch's own matmul of two large matrices."""
     hw = accel.get_accelerator()
     dtype = torch.float32 if setup.precision == "fp32" else torch.bfloat16
     a, b, out = torch.randn(3, matmul_side(), matmul_side()).to(hw.device, dtype)

@@ -65,7 +65,7 @@ class Workload:
         return [{"input_ids": rows[:, :-1].copy(), "labels": rows[:, 1:].copy()} for rows in drawn]
 
     def necessary_flops(self) -> float:
-        """A step's products, forward and back, without padding, hidden keys or unlabelled positions."""
+        """A step's matmuls, forward and back, without padding, hidden keys or unlabelled positions."""
         total = 0.0
         key_width = self.hidden * (self.kv_heads or self.heads) // self.heads
         mlp = 3 * self.mlp if self.mlp else 8 * self.hidden

@@ -6,7 +6,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 import accel
 from accel import Mask, ops
-from accel.backends.cpu import block, pointwise, products
+from accel.backends.cpu import block, matmul, pointwise
 from accel.backends.cpu.attention import short_attention
 from accel.errors import BackendError
 
@@ -21,7 +21,7 @@ KERNELS = {
     "gelu": (pointwise.gelu, [(4, 8)]),
     "swiglu": (pointwise.swiglu, [(4, 8), (4, 8)]),
     "rotary": (lambda x: pointwise.rotary(x, *torch.ones(2, 1, 1, 4, 4)), [(1, 2, 4, 8)]),
-    "linear": (products.linear, [(32, 8), (4, 8), (4,)]),
+    "linear": (matmul.linear, [(32, 8), (4, 8), (4,)]),
     "attention": (lambda q, k, v: short_attention(q, k, v, Mask.causal(), 1.0), [(1, 2, 8, 4)] * 3),
     "block": (lambda x, *weights: block.transformer_block(x, weights, [32], **FORM), [(32, 8), *BLOCK]),
 }

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import accel
 from accel import Mask, ops
 from accel.backends.attention import sdpa_attention
-from accel.backends.cpu import block, library, pointwise, products
+from accel.backends.cpu import block, library, matmul, pointwise
 from accel.backends.cpu.attention import packed_attention, short_attention
 from accel.backends.packing import Lengths
 from accel.ops import reference
@@ -24,15 +24,15 @@ def multiply_with(sgemm):
 
 
 @pytest.fixture(autouse=True)
-def own_products(cpu_kernels):
+def own_matmul(cpu_kernels):
     """Whatever the processor, since only these promise the same bits on any number of threads."""
     multiply_with(None)
     yield
-    multiply_with(None if library.prefers_own_products() else library.torch_sgemm())
+    multiply_with(None if library.prefers_own_matmul() else library.torch_sgemm())
 
 
 @pytest.fixture(params=["own", "torch's"])
-def either_product(request, own_products):
+def either_matmul(request, own_matmul):
     if request.param == "torch's":
         multiply_with(library.torch_sgemm() or unavailable("this torch exports no sgemm"))
 
@@ -95,7 +95,7 @@ CASES = {
     "swiglu": (pointwise.swiglu, lambda: (draw(211, 233) * 4, draw(211, 233))),
     "rotary": (pointwise.rotary, lambda: (draw(3, 4, 173, 26), *torch.randn(2, 3, 1, 173, 11))),
     "block": (as_block(block.transformer_block), lambda: block_inputs(211, 57, 200)),
-    "linear": (products.linear, lambda: (draw(3, 47, 101), draw(83, 101), draw(83))),
+    "linear": (matmul.linear, lambda: (draw(3, 47, 101), draw(83, 101), draw(83))),
     "attention": (
         attend(Mask.causal()),
         lambda: (draw(2, 4, 53, 20), draw(2, 2, 53, 20), draw(2, 2, 53, 20)),
@@ -200,7 +200,7 @@ def test_second_derivative_is_refused_not_dropped():
 
 def test_weight_released_before_the_backward_pass_is_an_error_not_a_crash():
     weight = draw(8, 8)
-    y = products.linear(draw(40, 8), weight, None)
+    y = matmul.linear(draw(40, 8), weight, None)
     weight.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="released"):
         y.sum().backward()
@@ -225,14 +225,14 @@ def test_gelu_over_its_whole_range(approximate):
 @pytest.mark.parametrize("trainable", [(True, False, False), (False, True, False), (False, False, True)])
 def test_linear_with_frozen_parts(trainable):
     tensors = [torch.randn(shape) for shape in [(40, 9), (5, 9), (5,)]]
-    check(products.linear, reference.linear, *map(torch.Tensor.requires_grad_, tensors, trainable))
+    check(matmul.linear, reference.linear, *map(torch.Tensor.requires_grad_, tensors, trainable))
 
 
 @pytest.mark.parametrize(
-    "sizes", [(1, 1, 1), (7, 17, 9), (100, 3, 800), (5, 700, 400), (131, 65, 64)], ids=str
+    "sizes", [(1, 1, 1), (7, 17, 9), (100, 3, 800), (5, 700, 400), (131, 65, 64), (600, 530, 520)], ids=str
 )
 @pytest.mark.parametrize("threads", [1, 4])
-def test_products_in_every_layout(sizes, threads, either_product):
+def test_matmuls_in_every_layout(sizes, threads, either_matmul):
     torch.set_num_threads(threads)
     m, n, k = sizes
 
@@ -246,8 +246,8 @@ def test_products_in_every_layout(sizes, threads, either_product):
     for a in layouts(m, k):
         for b in layouts(k, n):
             start, exact = torch.randn(m, n), (a.double() @ b.double()).float()
-            added = products.multiply_into(start.clone(), a, b, True)
-            written = products.multiply_into(torch.full((m, n), math.nan), a, b, False)
+            added = matmul.multiply_into(start.clone(), a, b, True)
+            written = matmul.multiply_into(torch.full((m, n), math.nan), a, b, False)
             torch.testing.assert_close([added, written], [start + exact, exact], rtol=0, atol=3e-4)
 
 
@@ -260,7 +260,7 @@ def test_cross_entropy_rows(vocabulary):
     wide = logits.double().requires_grad_()
     expected = torch.nn.functional.cross_entropy(wide, targets, reduction="none")
     (expected.sum() * 0.25).backward()
-    losses = products.cross_entropy_rows(logits, targets, torch.tensor(0.25))
+    losses = matmul.cross_entropy_rows(logits, targets, torch.tensor(0.25))
     torch.testing.assert_close(
         [losses, logits], [expected, wide.grad], check_dtype=False, rtol=5e-6, atol=2e-7
     )
@@ -270,7 +270,7 @@ def test_cross_entropy_rows(vocabulary):
 def test_overflowed_logit_spoils_its_own_row(poison):
     logits = torch.randn(2, 19)
     logits[0, 18] = poison
-    losses = products.cross_entropy_rows(logits, torch.tensor([3, 3]), torch.tensor(1.0))
+    losses = matmul.cross_entropy_rows(logits, torch.tensor([3, 3]), torch.tensor(1.0))
     assert losses.isnan().tolist() == logits.isnan().all(-1).tolist() == [True, False]
 
 
@@ -279,7 +279,7 @@ def test_overflowed_logit_spoils_its_own_row(poison):
     "frozen", [slice(0), slice(1, None), slice(1, None, 2)], ids=["none", "all", "weights"]
 )
 @pytest.mark.parametrize("lean_from", [0, math.inf], ids=["lean", "keeping all"])
-def test_block_in_each_form(norm_first, frozen, lean_from, either_product, monkeypatch):
+def test_block_in_each_form(norm_first, frozen, lean_from, either_matmul, monkeypatch):
     monkeypatch.setattr(block, "LEAN_FROM", lean_from)
     arguments = block_inputs(60, 12, 7)
     arguments[frozen] = [tensor.detach() for tensor in arguments[frozen]]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from accel.backends.base import Accelerator
 from accel.backends.capabilities import Capabilities
-from accel.backends.cpu import block, library, pointwise, products, updates
+from accel.backends.cpu import block, library, matmul, pointwise, updates
 from accel.backends.cpu.attention import packed_attention, short_attention
 from accel.backends.cpu.heap import keep_freed_memory
 from accel.backends.host import host_memory
@@ -26,11 +26,11 @@ _KERNELS: tuple[Callable[..., Any], ...] = (
     pointwise.rms_norm,
     pointwise.rotary,
     pointwise.swiglu,
-    products.cross_entropy_rows,
+    matmul.cross_entropy_rows,
     updates.lamb_direction,
     updates.squared_norms,
 )
-_PRODUCTS = (products.linear, products.multiply_into)
+_MATMULS = (matmul.linear, matmul.multiply_into)
 
 
 class CpuAccelerator(Accelerator):
@@ -42,7 +42,7 @@ class CpuAccelerator(Accelerator):
     def __init__(self) -> None:
         processor = describe_processor()
         halves = native_halves(processor.features)
-        offered = _KERNELS + (_PRODUCTS if library.prefers_own_products() else ())
+        offered = _KERNELS + (_MATMULS if library.prefers_own_matmul() else ())
         self._kernels = {} if library.switched_off() else {kernel.__name__: kernel for kernel in offered}
         self.capabilities = Capabilities(
             hardware=processor.name,

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from accel.backends.cpu.attention import LARGEST_HEAD
 from accel.backends.cpu.library import address, checked_backward, keep_for_backward, run, takes
-from accel.backends.cpu.products import FEWEST_ROWS
+from accel.backends.cpu.matmul import FEWEST_ROWS
 from accel.backends.sizes import LEAN_FROM
 
 

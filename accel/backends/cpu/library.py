@@ -78,12 +78,12 @@ def functions() -> dict[str, Callable[..., int]]:
     found = {name: library[name] for name in _SIGNATURES}
     for name, function in found.items():
         function.argtypes = [_TYPES[letter] for letter in "i" + _SIGNATURES[name]]
-    found["use_sgemm"](1, None if prefers_own_products() else torch_sgemm())
+    found["use_sgemm"](1, None if prefers_own_matmul() else torch_sgemm())
     return dict(found)
 
 
-def prefers_own_products() -> bool:
-    """torch's products come from Intel's library, which is tuned for Intel's processors and not for AMD's."""
+def prefers_own_matmul() -> bool:
+    """torch's matmuls come from Intel's library, which is tuned for Intel's processors and not for AMD's."""
     processor = describe_processor()
     return processor.vendor == "AuthenticAMD" and "avx2" in processor.features
 

@@ -51,7 +51,7 @@ class StepReport:
     # Before clipping. None where nothing needed it: no clipping, no loss scale and nobody watching.
     grad_norm: Tensor | None
     # Whether the weights, the optimizer and the schedule were left as they were.
-    skipped: _Skipped = _Skipped()  # noqa: RUF009
+    skipped: _Skipped = _Skipped()
     loss_scale: float | None  # type: ignore[misc]
 
     @property

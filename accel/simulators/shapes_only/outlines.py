@@ -52,7 +52,7 @@ def to_meta(tensor: Tensor) -> Tensor:
 
 
 class _Counting(TorchDispatchMode):
-    """Keeps a formula's own tensors off the host too, and adds up its matrix products as torch does."""
+    """Keeps a formula's own tensors off the host too, and adds up its matmuls as torch does."""
 
     def __init__(self) -> None:
         super().__init__()

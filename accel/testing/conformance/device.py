@@ -48,8 +48,8 @@ def dtypes(hw: Accelerator) -> str:
     for name in sorted(listed):
         a, b = noise(8, 16, seed=1).to(DTYPES[name]), noise(16, 8, seed=2).to(DTYPES[name])
         product = a.to(hw.device) @ b.to(hw.device)
-        expect(product.dtype == DTYPES[name], f"{name} is listed, and its product is {product.dtype}")
-        expect_close(f"a product in {name}", product, a.double() @ b.double(), TOLERANCE.get(name, 1e-12))
+        expect(product.dtype == DTYPES[name], f"{name} is listed, and its matmul is {product.dtype}")
+        expect_close(f"a matmul in {name}", product, a.double() @ b.double(), TOLERANCE.get(name, 1e-12))
     return ", ".join(sorted(listed))
 
 
@@ -98,13 +98,13 @@ def autocast(precision: str, hw: Accelerator) -> str:
     def product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         with hw.autocast(precision):
             out = F.linear(x, weight)
-        expect(out.dtype == DTYPES[precision], f"a product under {precision} autocast is {out.dtype}")
+        expect(out.dtype == DTYPES[precision], f"a matmul under {precision} autocast is {out.dtype}")
         expect(F.linear(x, weight).dtype == torch.float32, "autocast stays on after its block")
         return out
 
     inputs = [noise(8, 16, seed=1), noise(8, 16, seed=2)]
     return (
-        f"error {expect_same_function('a product', hw, product, F.linear, inputs, TOLERANCE[precision]):.0e}"
+        f"error {expect_same_function('a matmul', hw, product, F.linear, inputs, TOLERANCE[precision]):.0e}"
     )
 
 

@@ -1,15 +1,18 @@
-// Matrix products. Each thread takes a rectangle of the result, so none waits for another and the
+// Matmuls. Each thread takes a rectangle of the result, so none waits for another and the
 // order of every sum is the same for any number of threads.
 #include "kernels.h"
 
 // A packed block of B stays in a 512 KiB second-level cache while the rows of A pass by.
 constexpr i64 BLOCK_FLOATS = 96 * 1024, BLOCK_DEPTH = 384;
+constexpr i64 SMALL_WEIGHT = 256 * 1024;
 // Floats in a cache line.
 constexpr i64 LINE = 16;
 // A transposed A is packed too, three cache lines of each column at a time.
 constexpr i64 BAND = 8 * TILE_ROWS, BAND_DEPTH = 256;
 
-INLINE bool needs_packing(Matrix a) { return a.row_step == 1 && a.column_step != 1; }
+INLINE bool is_transposed(Matrix a) { return a.row_step == 1 && a.column_step != 1; }
+// A wide tile does enough arithmetic for each cache line to read a transposed A where it lies.
+INLINE bool needs_packing(Matrix a) { return is_transposed(a) && (WIDE_PANELS == 1 || a.column_step > 512); }
 
 INLINE i64 even_parts(i64 total, i64 limit, i64 multiple) {
   return round_up(parts(total, parts(total, limit)), multiple);
@@ -39,20 +42,20 @@ static void pack_band(Matrix a, i64 rows, i64 depth, float* band) {
 static void multiply_block(i64 m, i64 n, i64 depth, Matrix a, const float* panels, Addend addend, float* c,
                            i64 c_step, float* band, Lookahead next_block) {
   bool packs = needs_packing(a);
-  i64 size = packs ? BAND : TILE_ROWS, tiles = size / TILE_ROWS * parts(n, TILE_COLUMNS);
+  i64 size = packs ? BAND : TILE_ROWS, tiles = size / TILE_ROWS * parts(n, WIDE_COLUMNS);
   for (i64 first = 0; first < m; first += size) {
     i64 rows = least(size, m - first), next = least(size, m - first - size);
     const float* ahead = a.from(first + size, 0).data;
     Lookahead lookahead = packs ? Lookahead{ahead, next > 0 ? depth : 0, next + LINE, a.column_step, tiles}
-                                : Lookahead{ahead, next, depth, a.row_step, tiles};
+                                : Lookahead{ahead, is_transposed(a) ? 0 : next, depth, a.row_step, tiles};
     if (packs) pack_band(a.from(first, 0), rows, depth, band);
     for (i64 i = 0; i < rows; i += TILE_ROWS) {
       Matrix strip = packs ? Matrix{band + i * depth, 1, TILE_ROWS} : a.from(first, 0);
-      for (i64 j = 0; j < n; j += TILE_COLUMNS) {
+      for (i64 j = 0; j < n; j += WIDE_COLUMNS) {
         lookahead.advance();
         next_block.advance();
-        tile(rows - i, n - j, depth, strip, panels + j * depth, addend.from(first + i, j),
-             c + (first + i) * c_step + j, c_step);
+        wide_tile(rows - i, n - j, depth, strip, panels + j * depth, addend.from(first + i, j),
+                  c + (first + i) * c_step + j, c_step);
       }
     }
   }
@@ -62,14 +65,14 @@ static int multiply_alone(i64 m, i64 n, i64 k, Matrix a, Matrix b, Addend addend
   if (m <= 0 || n <= 0) return DONE;
   float* panels = scratch(BLOCK_FLOATS + BAND * BAND_DEPTH);
   if (!panels) return NO_MEMORY;
-  i64 depth = even_parts(k, needs_packing(a) ? BAND_DEPTH : BLOCK_DEPTH, 8);
-  i64 width = even_parts(n, BLOCK_FLOATS / depth / TILE_COLUMNS * TILE_COLUMNS, TILE_COLUMNS);
+  i64 depth = even_parts(k, is_transposed(a) ? BAND_DEPTH : BLOCK_DEPTH, 8);
+  i64 width = even_parts(n, BLOCK_FLOATS / depth / WIDE_COLUMNS * WIDE_COLUMNS, WIDE_COLUMNS);
   for (i64 p = 0; p < k; p += depth)
     for (i64 j = 0; j < n; j += width) {
       pack_panels(b.from(p, j), least(depth, k - p), least(width, n - j), panels);
       i64 next_j = j + width < n ? j + width : 0, next_p = next_j ? p : p + depth;
       i64 next_depth = most(0, least(depth, k - next_p)), next_width = least(width, n - next_j);
-      i64 tiles = parts(m, TILE_ROWS) * parts(least(width, n - j), TILE_COLUMNS);
+      i64 tiles = parts(m, TILE_ROWS) * parts(least(width, n - j), WIDE_COLUMNS);
       const float* ahead = b.from(next_p, next_j).data;
       Lookahead next_block = b.column_step == 1
                                  ? Lookahead{ahead, next_depth, next_width, b.row_step, tiles}
@@ -81,7 +84,7 @@ static int multiply_alone(i64 m, i64 n, i64 k, Matrix a, Matrix b, Addend addend
   return DONE;
 }
 
-// Fortran's, which reads matrices by column. Where it is set, it takes every product that it can.
+// Fortran's, which reads matrices by column. Where it is set, it takes the matmuls that it can.
 typedef void Sgemm(const char* transpose_a, const char* transpose_b, const int* m, const int* n, const int* k,
                    const float* alpha, const float* a, const int* a_step, const float* b, const int* b_step,
                    const float* beta, float* c, const int* c_step);
@@ -101,6 +104,8 @@ INLINE i64 leading_step(Matrix x, i64 rows, i64 columns) {
 static bool multiply_by_sgemm(i64 threads, i64 m, i64 n, i64 k, Matrix a, Matrix b, Addend addend, float* c) {
   i64 a_step = leading_step(a, m, k), b_step = leading_step(b, k, n);
   if (!sgemm || !a_step || !b_step || (m | n | k | a_step | b_step) > INT32_MAX) return false;
+  // For the matmuls of a small layer, packing both operands costs the library more than it gains.
+  if (WIDE_PANELS > 1 && least(m * n, least(m * k, k * n)) <= SMALL_WEIGHT) return false;
   if (addend.data && addend.data != c) {
 #pragma omp parallel for num_threads(team(threads, m * n))
     for (i64 i = 0; i < m; i++) memcpy(c + i * n, addend.from(i, 0).data, n * sizeof(float));
@@ -122,8 +127,8 @@ static int multiply(i64 threads, i64 m, i64 n, i64 k, Matrix a, Matrix b, Addend
     i64 rows = parts(m, threads / split), columns = round_up(parts(n, split), TILE_COLUMNS);
     // A thread's arithmetic, its packing of B, and its passes over A.
     i64 cost = rows * columns + 12 * columns + 4 * rows * parts(columns, BLOCK_FLOATS / BLOCK_DEPTH);
-    // The operations around a layer's product share out rows, which then stay in one core's cache.
-    if (split > 1 && !needs_packing(a) && k * n <= 1 << 20) cost += cost / 20;
+    // The operations around a layer's matmul share out rows, which then stay in one core's cache.
+    if (split > 1 && !is_transposed(a) && k * n <= 1 << 20) cost += cost / 20;
     if (cost < best) best = cost, across = split;
   }
   i64 rows = parts(m, threads / across), columns = round_up(parts(n, across), TILE_COLUMNS);

@@ -1,34 +1,48 @@
 #include "tile.h"
 
-template <int ROWS>
+template <int ROWS, int PANELS = 1>
 static void whole_tile(i64 depth, const Matrix& a, const float* panel, const Addend& addend, float* c,
                        i64 c_step) {
-  vec left[ROWS] = {}, right[ROWS] = {};
+  constexpr int VECTORS = 2 * PANELS;
+  vec sums[ROWS][VECTORS] = {};
   const float* column = a.data;
-  const i64 row_step = a.row_step, column_step = a.column_step;
+  const i64 row_step = a.row_step, column_step = a.column_step, panel_step = depth * TILE_COLUMNS;
 #pragma GCC unroll 6
-  for (int i = 0; i < ROWS; i++) __builtin_prefetch(c + i * c_step + TILE_COLUMNS - 1, 1);
+  for (int i = 0; i < ROWS; i++)
+#pragma GCC unroll 4
+    for (int j = LANES; j <= VECTORS * LANES; j += LANES)
+      if (j % 16 == 0 || j == VECTORS * LANES) __builtin_prefetch(c + i * c_step + j - 1, 1);
 #pragma GCC unroll 4
   for (i64 k = 0; k < depth; k++, column += column_step, panel += TILE_COLUMNS) {
-    vec b0 = load(panel), b1 = load(panel + LANES);
+    vec b[VECTORS];
+#pragma GCC unroll 4
+    for (int j = 0; j < VECTORS; j++) b[j] = load(panel + j / 2 * panel_step + j % 2 * LANES);
 #pragma GCC unroll 6
     for (int i = 0; i < ROWS; i++) {
       vec x = splat(column[i * row_step]);
-      left[i] += x * b0;
-      right[i] += x * b1;
+#pragma GCC unroll 4
+      for (int j = 0; j < VECTORS; j++) sums[i][j] += x * b[j];
     }
   }
   if (addend.data)
 #pragma GCC unroll 6
-    for (int i = 0; i < ROWS; i++) {
-      left[i] += load(addend.data + i * addend.row_step);
-      right[i] += load(addend.data + i * addend.row_step + LANES);
-    }
+    for (int i = 0; i < ROWS; i++)
+#pragma GCC unroll 4
+      for (int j = 0; j < VECTORS; j++) sums[i][j] += load(addend.data + i * addend.row_step + j * LANES);
 #pragma GCC unroll 6
-  for (int i = 0; i < ROWS; i++) {
-    store(c + i * c_step, left[i]);
-    store(c + i * c_step + LANES, right[i]);
-  }
+  for (int i = 0; i < ROWS; i++)
+#pragma GCC unroll 4
+    for (int j = 0; j < VECTORS; j++) store(c + i * c_step + j * LANES, sums[i][j]);
+}
+
+void wide_tile(i64 rows, i64 columns, i64 depth, const Matrix& a, const float* panels, const Addend& addend,
+               float* c, i64 c_step) {
+  static constexpr decltype(&whole_tile<1>) by_rows[] = {
+      whole_tile<1, WIDE_PANELS>, whole_tile<2, WIDE_PANELS>, whole_tile<3, WIDE_PANELS>,
+      whole_tile<4, WIDE_PANELS>, whole_tile<5, WIDE_PANELS>, whole_tile<6, WIDE_PANELS>};
+  if (columns >= WIDE_COLUMNS) return by_rows[least(rows, TILE_ROWS) - 1](depth, a, panels, addend, c, c_step);
+  for (i64 j = 0; j < columns; j += TILE_COLUMNS)
+    tile(rows, columns - j, depth, a, panels + j * depth, addend.from(0, j), c + j, c_step);
 }
 
 void tile(i64 rows, i64 columns, i64 depth, const Matrix& a, const float* panel, const Addend& addend,

@@ -8,7 +8,7 @@ from torch import Tensor
 from accel.backends.cpu.library import checked_backward, is_plain, keep_for_backward, run, takes
 
 _IGNORED = -100
-# Below this, as in generation, packing the weight costs more than the product saves.
+# Below this, as in generation, packing the weight costs more than the matmul saves.
 FEWEST_ROWS = 32
 
 
