@@ -23,7 +23,8 @@ from accel.data import batches
 from accel.data.loader import Context, Loader, current_balance, make_loader
 from accel.data.positions import Place, Positions
 from accel.engines.optimizers.average import MovingAverage
-from accel.engines.optimizers.updater import StepReport, Updater
+from accel.engines.optimizers.report import StepReport
+from accel.engines.optimizers.updater import Updater
 from accel.engines.saving import entries as saving
 from accel.engines.saving import weights
 from accel.engines.step import metrics, micro_batches, neighbours

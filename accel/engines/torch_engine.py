@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor.parallel import loss_parallel
 
 from accel.engines.base import Engine, LossFunction
-from accel.engines.optimizers.updater import StepReport
+from accel.engines.optimizers.report import StepReport
 from accel.engines.step import metrics
 from accel.engines.step.micro_batches import MicroBatch
 from accel.parallel import batch_norm

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from accel.backends.cpu import block
+from accel.backends.kernel_checks import unchecked
 from accel.models import build_model
 
 pytestmark = pytest.mark.usefixtures("cpu_kernels")
@@ -20,7 +21,9 @@ MASKS = {
 def fused_calls(monkeypatch):
     calls, run = [], block.run
     monkeypatch.setattr(block, "run", lambda *arguments: (calls.append(arguments[0]), run(*arguments)))
-    return calls
+    # The check before first use would be two more calls.
+    with unchecked():
+        yield calls
 
 
 def model_and_batch(family, mask=None, **options):

@@ -16,7 +16,7 @@ from torch import nn
 
 import accel
 from accel.engines.base import Engine
-from accel.engines.optimizers.updater import StepReport
+from accel.engines.optimizers.report import StepReport
 from accel.launchers.cli import main
 from accel.launchers.flags import build_parser
 from accel.plan.settings import Settings

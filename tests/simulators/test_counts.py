@@ -1,6 +1,7 @@
 """What reaches a device, counted: the necessary work, little memory, and no wait for the host."""
 
 import copy
+import dataclasses
 import logging
 
 import pytest
@@ -184,6 +185,7 @@ def test_a_step_that_the_device_skips_leaves_no_trace(hw, monkeypatch, caplog, t
         assert case != "default" or Late.waits == 0
         engine.save(tmp_path / "saved")
     assert [report.skipped for report in reports] == [True, False, False, True, True, False, False, True]
+    assert dataclasses.asdict(reports[0]).keys() == {"lr", "grad_norm", "skipped", "loss_scale"}
     assert [report.lr for report in reports if not report.skipped] == [one.lr for one in expected_reports]
     assert [record.args[0] for record in caplog.records if "is skipped" in record.msg] == [1, 4, 5, 8]
     assert engine.optimizer.param_groups[0]["lr"] == expected.optimizer.param_groups[0]["lr"]

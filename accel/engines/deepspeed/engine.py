@@ -21,7 +21,7 @@ from accel.engines.deepspeed.outside import OutsideUse
 from accel.engines.deepspeed.partitions import OptimizerPartitions, ParameterPartitions, Partitions
 from accel.engines.deepspeed.recompute import InsideHooks
 from accel.engines.deepspeed.unfrozen import Unfrozen
-from accel.engines.optimizers.updater import StepReport
+from accel.engines.optimizers.report import StepReport
 from accel.errors import SettingsError
 from accel.parallel.blocks import find_blocks
 from accel.parallel.masters import Masters

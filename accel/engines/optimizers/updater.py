@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Collection, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from accel.backends.kernel_checks import kernels_enabled
 from accel.backends.transfers import upload
 from accel.engines.optimizers import binding
 from accel.engines.optimizers.rates import Rates, steps_by_itself
+from accel.engines.optimizers.report import StepReport
 from accel.engines.optimizers.verdict import Verdict
 from accel.errors import SettingsError
 from accel.optim.kernels import build_optimizer, counts_steps_by_group
@@ -28,35 +28,6 @@ from accel.plan.plan import Plan
 from accel.precision import LossScaler, compute_format
 
 log = logging.getLogger("accel")
-
-
-class _Skipped:
-    """A field that is given a `Verdict`, and waits for it only when it is read."""
-
-    def __set__(self, report: "StepReport", value: bool | Verdict) -> None:
-        vars(report)["_verdict"] = value if isinstance(value, Verdict) else Verdict(value)
-
-    def __get__(self, report: "StepReport | None", owner: type) -> bool:
-        if report is None:
-            raise AttributeError("skipped has no default")
-        return report.verdict.wait()
-
-
-@dataclass(frozen=True)
-class StepReport:
-    """What one step did. Reading `skipped` may wait for the device to finish that step."""
-
-    # The first parameter group's learning rate.
-    lr: float
-    # Before clipping. None where nothing needed it: no clipping, no loss scale and nobody watching.
-    grad_norm: Tensor | None
-    # Whether the weights, the optimizer and the schedule were left as they were.
-    skipped: _Skipped = _Skipped()
-    loss_scale: float | None  # type: ignore[misc]
-
-    @property
-    def verdict(self) -> Verdict:
-        return vars(self)["_verdict"]
 
 
 def options_of(group: dict[str, Any]) -> dict[str, Any]:
@@ -337,7 +308,7 @@ class Updater:
 
     def _report(self, norm: Tensor | None, verdict: Verdict) -> StepReport:
         scale = self.scaler.scale if self.scaler else None
-        return StepReport(self.rates.first(self._next_update), norm, verdict, scale)
+        return StepReport.of(self.rates.first(self._next_update), norm, verdict, scale)
 
     def _finish(self, norm: Tensor | None, verdict: Verdict) -> StepReport:
         report = self._report(norm, verdict)
