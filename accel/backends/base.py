@@ -116,7 +116,7 @@ class Accelerator(ABC):
         """Let fp32 matmuls round their inputs, where `capabilities.tf32` says they can."""
 
     def tune_process(self) -> None:  # noqa: B027
-        """Apply process-wide settings that speed training. Called only in a process that accel owns."""
+        """Apply process-wide settings that speed training. `accel train` and `fuse=True` call it."""
 
     def versions(self) -> dict[str, str]:
         """Versions of the vendor's software, for `accel doctor`."""

@@ -11,6 +11,7 @@ from accel.backends.base import Accelerator
 from accel.engines.optimizers.rates import steps_by_itself
 from accel.engines.optimizers.updater import Updater
 from accel.parallel.batch_norm import batch_norms
+from accel.parallel.inferred import transformers_models
 from accel.parallel.mesh import uses_fsdp
 from accel.parallel.precision import Precision
 from accel.parallel.state import ModelState
@@ -40,6 +41,17 @@ def of_process(before: Process, plan: Plan, sets_tf32: bool) -> list[str]:
     if sets_tf32:
         changes.append(f"TF32 is turned {'on' if plan.settings.tf32 else 'off'} for the whole process.")
     return changes
+
+
+def tune_allocator(state: ModelState, plan: Plan, hw: Accelerator) -> list[str]:
+    """On the host, a fused model would spend a fifth of its step faulting in fresh pages."""
+    if not (hw.capabilities.host_memory and plan.settings.kernels and transformers_models(state.model)):
+        return []
+    hw.tune_process()
+    return [
+        "The process keeps the memory of freed tensors for the next step, unless you have set the "
+        "allocator's options yourself. Pass kernels=False to leave the allocator alone."
+    ]
 
 
 def of_model(state: ModelState, plan: Plan, hw: Accelerator) -> list[str]:

@@ -111,6 +111,7 @@ def _start(
     made = [*changes.of_process(before, plan, sets_tf32), *changes.of_model(state, plan, hw)]
     if settings.fuse:
         made += fuse(state.model, hw, kernels=settings.kernels, pipelined=settings.pipeline > 1)
+        made += changes.tune_allocator(state, plan, hw)
     notes += changes.caveats(state, plan)
     state.copy_from_first_rank()
     for table in changes.sparse_tables(state.model) if settings.engine != SINGLE.name else ():

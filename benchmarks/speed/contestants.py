@@ -62,7 +62,7 @@ def accel_train(setup: Setup) -> Step:
 
 
 def accel_fused(setup: Setup) -> Step:
-    """Transformers' class under `accel.prepare(fuse=True)`, with the allocator as it comes."""
+    """Transformers' class under `accel.prepare(fuse=True)`."""
     model, batches = _transformers_model(setup), setup.batches(_for_transformers)
     engine = accel.prepare(model, lr=LR, clip=CLIP, precision=setup.precision, fuse=True)
     return lambda: engine.train_step(

@@ -129,3 +129,13 @@ def test_a_scripts_own_loop_does_not_set_off_the_logits(precision, caplog):
     assert "were read" not in caplog.text
     with pytest.raises(accel.AccelError, match="after the optimizer's step"):
         output.logits.sum()
+
+
+@pytest.mark.parametrize(
+    ("settings", "calls"), [({"fuse": True}, 1), ({"fuse": True, "kernels": False}, 0), ({}, 0)], ids=str
+)
+def test_only_fusing_changes_the_allocator_and_the_plan_says_so(monkeypatch, settings, calls):
+    tuned = []
+    monkeypatch.setattr(accel.get_accelerator("cpu"), "tune_process", lambda: tuned.append(True))
+    engine = accel.prepare(build("llama"), backend="cpu", **settings)
+    assert len(tuned) == sum("allocator" in change for change in engine.plan.changes) == calls
