@@ -73,6 +73,7 @@ class Engine(ABC):
 
     # Whether each pass communicates, so that all ranks must run equally many.
     _communicates_in_passes = False
+    _has_warned_of_scheduler = False
 
     def __init__(self, state: ModelState, plan: Plan, hw: Accelerator, scheduler: Any = None) -> None:
         self.plan, self.hw, self.model = plan, hw, state.model
@@ -366,6 +367,18 @@ class Engine(ABC):
             frozen: Whether to store frozen weights. By default only a peft model's base is left out.
         """
         saving.write_checkpoint(path, {None: saving.EngineEntry(self, frozen)}, extra)
+        self._warn_of_unsaved_scheduler()
+
+    def _warn_of_unsaved_scheduler(self) -> None:
+        # torch's schedulers leave this key in their optimizer's groups.
+        groups = (group for optimizer in self._updater.optimizers for group in optimizer.param_groups)
+        has_one = any("initial_lr" in group for group in groups) and not self._updater.rates.schedulers
+        if has_one and self.rank == 0 and not self._has_warned_of_scheduler:
+            self._has_warned_of_scheduler = True
+            log.warning(
+                "The optimizer has a scheduler that accel.prepare was not given, so this checkpoint lacks "
+                'it. Save both with accel.save(path, {"engine": engine, "scheduler": scheduler}).'
+            )
 
     @names_keywords()
     def load(self, path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -113,10 +113,10 @@ def of_model(state: ModelState, plan: Plan, hw: Accelerator) -> list[str]:
 def of_optimizer(updater: Updater, sharded: bool) -> list[str]:
     changes = []
     for optimizer in updater.optimizers if updater.is_scripts_own else ():
-        held = "this rank's part of the fp32 masters" if sharded else "the fp32 masters"
+        held = "this rank's part of the fp32 weights" if sharded else "the fp32 weights"
         changes.append(
             f"Your {type(optimizer).__name__} now holds {held}, with its state. The engine steps "
-            "it, and its zero_grad does nothing until a step's last backward pass is in."
+            "it, and its zero_grad does nothing while gradients are still being accumulated."
         )
     for scheduler in updater.rates.schedulers:
         who = "The engine steps" if steps_by_itself(scheduler) else "The script steps"
@@ -127,6 +127,12 @@ def of_optimizer(updater: Updater, sharded: bool) -> list[str]:
 
 def caveats(state: ModelState, plan: Plan) -> list[str]:
     settings, notes = plan.settings, []
+    if state.kept_halves and settings.precision == "fp32":
+        notes.append(
+            "The precision is fp32, but the layers with frozen half-precision weights compute in half "
+            "precision, as they do in plain PyTorch. The losses therefore differ between layouts and kernels "
+            "by its rounding. For the same curve everywhere, load the model with dtype=torch.float32."
+        )
     has_norms = bool(batch_norms(state.model))
     if has_norms and (settings.accumulation or (2 if settings.micro_batch else 1)) > 1:
         notes.append(

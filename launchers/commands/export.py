@@ -1,8 +1,9 @@
 """`accel export`: a Hugging Face folder that Transformers or peft loads."""
 
 import argparse
+import json
 import shlex
-from dataclasses import replace
+from pathlib import Path
 
 from accel.launchers.sources import open_model
 from accel.launchers.terminal import say
@@ -18,5 +19,6 @@ def run(args: argparse.Namespace) -> int:
         say(f"Wrote {args.out}: a peft adapter for {base}. --merge writes the whole model.")
     else:
         export(source.builder, args.out, tokenizer=source.run)
-        say(f"Wrote {args.out}: {replace(config, lora=0)}")
+        written = json.loads(Path(args.out, "config.json").read_text("utf-8"))
+        say(f"Wrote {args.out}: Transformers loads it as {written['architectures'][0]}.")
     return 0

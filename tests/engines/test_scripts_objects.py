@@ -436,3 +436,24 @@ def test_the_plan_lists_each_change():
     for said in ("from float64 to float32", "bf16 autocast", "made dense", "Your SGD", "steps the StepLR"):
         assert said in "\n".join(plan.to_json()["changes"]) and said in str(plan)
     assert "over each micro-batch" in str(plan)
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_saving_without_the_scheduler_warns_once(tmp_path, caplog, given):
+    model = net()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    scheduler = lr_scheduler.StepLR(optimizer, 2)
+    engine = accel.prepare(model, optimizer=optimizer, scheduler=scheduler if given else None, **FP32)
+    accel.save(tmp_path / "both", {"engine": engine, "scheduler": scheduler})
+    assert "lacks" not in caplog.text
+    engine.save(tmp_path / "alone")
+    engine.save(tmp_path / "alone")
+    assert caplog.text.count("this checkpoint lacks") == (0 if given else 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_plan_says_when_frozen_layers_do_not_compute_in_fp32(dtype):
+    model = net()
+    model[0].to(dtype).requires_grad_(False)
+    notes = " ".join(accel.prepare(model, **FP32).plan.notes)
+    assert ("dtype=torch.float32" in notes) == (dtype == torch.bfloat16)
