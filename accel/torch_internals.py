@@ -42,6 +42,11 @@ def has_hooks(module: nn.Module) -> bool:
     return any(own[hooks] or everywhere["_global" + hooks] for hooks in _HOOKS)
 
 
+def drop_own_hooks(module: nn.Module) -> None:
+    for hooks in _HOOKS:
+        vars(module)[hooks].clear()
+
+
 def current_backward_pass() -> int:
     """Its number, or -1 outside any."""
     return torch._C._current_graph_task_id()

@@ -33,6 +33,7 @@ from accel.engines.step.edits import GradientEdits, WeightEdits
 from accel.engines.step.micro_batches import Count, MicroBatch
 from accel.engines.step.scope import ForwardScope
 from accel.errors import ModelError, SettingsError
+from accel.fusion.placeholders import note_new_weights
 from accel.parallel import batch_norm, world
 from accel.parallel.dtensors import local_tensor
 from accel.parallel.lockstep import Lockstep
@@ -397,6 +398,8 @@ class Engine(ABC):
     def _set_weights(self) -> None:
         self._publish()
         self._weight_edits.remember()
+        if self.plan.settings.fuse:
+            note_new_weights()
 
     def _split(self, batch: Any, count: Count | None) -> tuple[list[MicroBatch], float]:
         equally_many = self._communicates_in_passes or self._ranks_may_differ

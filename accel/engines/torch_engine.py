@@ -145,7 +145,7 @@ class TorchEngine(Engine):
         if not self._gradients_agree:
             whole = filter(self._placement.is_whole_in_tensor_group, self._updater.pieces)
             gradients = {piece.name: piece.master.grad for piece in whole}
-            self._gradients_agree = check_gradients_agree(gradients, self._mesh)
+            self._gradients_agree = check_gradients_agree(gradients, self._mesh, self._state)
         report = self._updater.update(divisor)
         self._publish()
         return report

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from accel import ops
 from accel.backends.packing import Packing, as_array
 from accel.fusion.current import CURRENT, FusedCall
+from accel.fusion.modes import Modes, in_modes, modes_of
 from accel.fusion.placeholders import LogitsSource, UnreadLogits
 from accel.host_copies import host_copy
 
@@ -86,7 +87,7 @@ def fused_call(
         plan = plan_call(model, proven, given)
     output = run_call(plan, call, args, kwargs)
     if plan is not None and (plan.defers_logits or (plan.skips_padding and not proven.pooled)):
-        again = partial(_logits_of, model, proven, torch.is_grad_enabled(), args, kwargs)
+        again = partial(_logits_of, model, proven, torch.is_grad_enabled(), modes_of(model), args, kwargs)
         if proven.pipelined:
             again = partial(output["logits"].recipe.values)
         output["logits"] = UnreadLogits.of(LogitsSource(again, output["loss"]), output["logits"])
@@ -107,7 +108,12 @@ def run_call(
 
 
 def _logits_of(
-    model: nn.Module, proven: Proven, had_gradients: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
+    model: nn.Module,
+    proven: Proven,
+    had_gradients: bool,
+    modes: Modes,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Tensor:
     if had_gradients not in proven.reads_logits:
         log.warning(
@@ -118,7 +124,8 @@ def _logits_of(
     before = proven.reads_logits
     proven.reads_logits = {True, False}
     try:
-        return model(*args, **kwargs)["logits"]
+        with in_modes(modes):
+            return model(*args, **kwargs)["logits"]
     finally:
         proven.reads_logits = before | {had_gradients}
 

@@ -48,39 +48,45 @@ class LogitsSource:
         self._run_again = run_again
         self._logits: list[Tensor] = []
         self.needs_gradient = loss.requires_grad
+        self._weights_version = _weights_version().number
         # The hook holds only this list, since the loss would otherwise keep the whole batch alive.
-        self._updates_at_backward: list[int] = []
+        self._backward_passes: list[None] = []
         if loss.requires_grad:
-            seen, updates = self._updates_at_backward, _updates()
-            loss.register_hook(lambda _: seen.append(updates.count))
+            passes = self._backward_passes
+            loss.register_hook(lambda _: passes.append(None))
 
     def logits(self) -> Tensor:
         if not self._logits:
-            seen = self._updates_at_backward
-            if seen and seen[0] != _updates().count:
+            if self._weights_version != _weights_version().number:
                 raise ModelError(
-                    "These logits were first read after the optimizer's step. A fused model computes logits "
-                    "only when they are read, and the weights that gave this loss are gone. Read them before "
-                    "the step, as in `logits = output.logits.detach()`, or pass fuse=False."
+                    "These logits were first read after an optimizer's step or another change of weights. A "
+                    "fused model computes logits only when they are read, and the weights that gave this "
+                    "loss are gone. Read them before the step, as in `logits = output.logits.detach()`, or "
+                    "pass fuse=False."
                 )
-            with torch.set_grad_enabled(self.needs_gradient and not seen):
+            with torch.set_grad_enabled(self.needs_gradient and not self._backward_passes):
                 self._logits.append(self._run_again())
         return self._logits[0]
 
 
-class _Updates:
-    count = 0
+class _WeightsVersion:
+    number = 0
 
     def __call__(self, *_: object) -> None:
-        self.count += 1
+        self.number += 1
 
 
 @cache
-def _updates() -> _Updates:
+def _weights_version() -> _WeightsVersion:
     """Counts optimizer steps. Engines that update flat buffers leave no trace on the parameters."""
-    updates = _Updates()
-    register_optimizer_step_post_hook(updates)
-    return updates
+    version = _WeightsVersion()
+    register_optimizer_step_post_hook(version)
+    return version
+
+
+def note_new_weights() -> None:
+    """For a change other than an optimizer's step, such as loading a checkpoint."""
+    _weights_version()()
 
 
 class UnreadLogits(Placeholder):

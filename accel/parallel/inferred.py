@@ -20,6 +20,8 @@ _SPLITS: dict[str, Split] = {
     "rowwise_rep": "rows-scattered",
     "replicated_with_grad_allreduce": "per-head",
 }
+# Transformers' options, in a config or a call, that collect a result from every layer.
+LAYER_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 _INSTEAD = 'Pass spec=accel.ModelSpec(...), or spread it with engine="fsdp" alone.'
 
 
@@ -47,18 +49,26 @@ def transformers_models(model: nn.Module) -> dict[str, Any]:
     return found
 
 
+def is_cache(value: object) -> bool:
+    """Whether it is Transformers' cache of keys and values, to which each call of a block appends."""
+    caches = sys.modules.get("transformers.cache_utils")
+    return caches is not None and isinstance(value, caches.Cache)
+
+
+def generates_through_peft(model: nn.Module) -> bool:
+    peft = sys.modules.get("peft")
+    is_wrapped = peft is not None and isinstance(model, peft.PeftModel)
+    return is_wrapped and any(inner.can_generate() for inner in transformers_models(model).values())
+
+
 def _with_pipeline_plan(spec: ModelSpec, model: Any, prefix: str) -> ModelSpec:
     paths = [path for path, _ in model.named_modules() if path in _plan(model, "pp_plan")]
     lists = [path for path in paths if isinstance(model.get_submodule(path), nn.ModuleList)]
     if len(lists) != 1:
         return _without(spec, "pipeline", f"{type(model).__name__} declares no pipeline plan. {_INSTEAD}")
-    if getattr(model.config, "output_router_logits", False):
-        spec = _without(
-            spec,
-            "pipeline",
-            "its router loss is over all layers, and a stage has only some. Set output_router_logits to "
-            'False in its config, or spread it with engine="fsdp" alone.',
-        )
+    if asked := next((name for name in LAYER_OUTPUTS if getattr(model.config, name, False)), None):
+        why = f"{asked} needs all the layers, and a stage has only some. Set it to False in the config"
+        spec = _without(spec, "pipeline", f'{why}, or spread the model with engine="fsdp" alone.')
     # A plan lists the base model's modules in their order of use, and a head's apart.
     base = [
         path for path in _plan(model, "pp_plan") if path.rpartition(".")[0] == lists[0].rpartition(".")[0]

@@ -4,6 +4,7 @@ from accel.backends.base import Accelerator
 from accel.parallel.blocks import find_blocks
 from accel.parallel.calls import compile_calls
 from accel.parallel.data_parallel import DataParallel
+from accel.parallel.inferred import transformers_models
 from accel.parallel.lockstep import Lockstep
 from accel.parallel.masters import Masters
 from accel.parallel.mesh import uses_fsdp
@@ -32,7 +33,8 @@ def parallelize(
 
     stage = Stage(placement.stages, mesh.stage) if mesh.shape.pipeline > 1 else None
 
-    check = BlockCheck(state) if mesh.shape.tensor > 1 and state.spec_is_untried else None
+    is_ours = not (state.spec_is_untried or transformers_models(state.model))
+    check = BlockCheck(state) if mesh.shape.tensor > 1 and not is_ours else None
     if mesh.shape.tensor > 1:
         split_layers(state, mesh["tensor"])
 

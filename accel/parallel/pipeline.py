@@ -18,9 +18,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from accel.data.batches import rank_share
-from accel.errors import ModelError
+from accel.errors import AccelError, ModelError
 from accel.parallel import world
 from accel.parallel.calls import Call, wrap_call
+from accel.parallel.inferred import LAYER_OUTPUTS
 from accel.parallel.mesh import Mesh
 from accel.parallel.stages import Stage
 from accel.plan.layout import PIPELINE_ROUND
@@ -65,6 +66,11 @@ def _enter_stage(model: nn.Module, call: Call, entry: _Entry, /, *args: Any, **k
             if entry.in_step
             else "In a pipeline a rank holds only its stage, so the model cannot be called by itself. "
             "Use engine.train_step and engine.eval_step."
+        )
+    if asked := next((name for name in LAYER_OUTPUTS if kwargs.get(name) is True), None):
+        raise ModelError(
+            f"{asked}=True needs all the layers, and a pipeline stage has only some. Leave it out, or use "
+            "no pipeline."
         )
     entry.in_stage = True
     try:
@@ -117,7 +123,13 @@ class Pipeline:
         )
         # The schedule wants an input and a target to cut up. The real samples are in the queue.
         ticks = torch.zeros(len(micro_batches), device=self._device)
-        step(*([ticks] if self.stage.is_first else []), target=ticks if self.stage.is_last else None)
+        try:
+            step(*([ticks] if self.stage.is_first else []), target=ticks if self.stage.is_last else None)
+        except RuntimeError as error:
+            # torch wraps whatever a stage raises.
+            if isinstance(error.__cause__, AccelError):
+                raise error.__cause__ from None
+            raise
 
     def _forward(
         self, passes: Passes, shape: torch.Size, dtype: torch.dtype, capacity: int, buffer: Tensor

@@ -2,12 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    register_fsdp_forward_method,
+)
 
 from accel import torch_internals
 from accel.backends.base import Accelerator
@@ -17,6 +23,7 @@ from accel.parallel.blocks import find_blocks
 from accel.parallel.data_parallel import DataParallel, cannot_unfreeze
 from accel.parallel.dtensors import local_tensor
 from accel.parallel.holding import UnitWeights
+from accel.parallel.inferred import generates_through_peft
 from accel.parallel.lockstep import Lockstep
 from accel.parallel.pieces import Piece
 from accel.parallel.placement import Placement
@@ -90,6 +97,22 @@ class Shards(DataParallel):
                 arrive = self._lockstep.add(paths[module] or "the model", weights=self._unit_weights[-1])
                 if module is not model:
                     module.register_forward_pre_hook(arrive, prepend=True)
+        if generates_through_peft(model):
+            self._gather_for_generate(model)
+
+    def _gather_for_generate(self, model: Any) -> None:
+        """peft's `generate` calls the inner model, so the hooks of the outermost unit would not run."""
+        register_fsdp_forward_method(model, "generate")
+        gathering = model.generate
+
+        @wraps(gathering)
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return gathering(*args, **kwargs)
+            finally:
+                self.release_weights()
+
+        model.generate = generate
 
     @torch.compiler.disable
     def _watch(self, names: list[str], *_: object) -> None:

@@ -16,8 +16,10 @@ from torch.distributed.tensor import DTensor
 
 from accel.errors import AccelError, ModelError
 from accel.parallel import world
+from accel.parallel.inferred import is_cache
 from accel.parallel.mesh import Mesh
 from accel.parallel.state import ModelState
+from accel.torch_internals import drop_own_hooks
 
 # The share of a result's norm that rounding may account for.
 _FP32_TOLERANCE, _HALF_TOLERANCE = 1e-3, 5e-2
@@ -35,6 +37,9 @@ class BlockCheck:
         if self._path is None:
             return
         self._block, self._whole = modules[self._path], copy.deepcopy(modules[self._path]).eval()
+        # Its arguments will already have passed through them.
+        drop_own_hooks(self._whole)
+        self._state = state
         prefix = f"{self._path}."
         # Those layers whose output is whole on every rank.
         self._ends = [
@@ -52,6 +57,8 @@ class BlockCheck:
     @torch.no_grad()
     def _compare(self, block: nn.Module, args: Any, kwargs: Any) -> None:
         self._hook.remove()
+        args = [None if is_cache(one) else one for one in args]
+        kwargs = {name: None if is_cache(one) else one for name, one in kwargs.items()}
         tensors = {**dict(block.named_parameters()), **dict(block.named_buffers())}
         whole = {
             name: one.full_tensor() if isinstance(one, DTensor) else one for name, one in tensors.items()
@@ -64,23 +71,25 @@ class BlockCheck:
         except (RuntimeError, ValueError, TypeError) as error:
             if isinstance(error, AccelError):
                 raise
-            raise ModelError(
-                f"{self._path} runs whole and fails when split as the spec says: {error} A split layer gives "
-                "each rank fewer heads, so take their number from the tensor, as in "
-                "view(batch, length, -1, head_size)."
+            raise _wrong_split(
+                self._state,
+                f"{self._path} runs whole and fails when it is split: {str(error).rstrip('.')}.",
+                "A split layer gives each rank fewer heads, so take their number from the tensor, as in "
+                "view(batch, length, -1, head_size).",
             ) from error
         for name, right in expected.items():
             tolerance = _FP32_TOLERANCE if right.element_size() >= 4 else _HALF_TOLERANCE
             if (found[name].float() - right.float()).norm() > tolerance * right.float().norm():
-                raise ModelError(
-                    f"{self._path}.{name} gives another result when split as the spec says. Each "
-                    "rank gets a consecutive share of a layer's outputs, so a layer that holds all queries, "
-                    'then all keys, needs "columns-gathered", and the layer after it "rows-scattered".'
+                raise _wrong_split(
+                    self._state,
+                    f"{self._path}.{name} gives another result when it is split.",
+                    "Each rank gets a consecutive share of a layer's outputs, so a layer that holds all "
+                    'queries, then all keys, needs "columns-gathered", and the next one "rows-scattered".',
                 )
         del self._whole
 
 
-def check_gradients_agree(gradients: Mapping[str, Tensor | None], mesh: Mesh) -> bool:
+def check_gradients_agree(gradients: Mapping[str, Tensor | None], mesh: Mesh, state: ModelState) -> bool:
     """Refuse parameters that are whole on each tensor rank and yet get different gradients. Collective.
 
     Returns whether it could tell, which it cannot from gradients that have overflowed.
@@ -95,11 +104,21 @@ def check_gradients_agree(gradients: Mapping[str, Tensor | None], mesh: Mesh) ->
         # From the last one back, since a difference spreads to the layers before it.
         for name in reversed(own):
             if not math.isclose(own[name], first.get(name, 0), rel_tol=1e-2, abs_tol=floor):
-                raise ModelError(
-                    f"{name} is whole on each tensor rank, and its gradient differs between them. If it is "
-                    'used between a "columns" and a "rows" layer, split its module as "per-head" in the spec.'
+                raise _wrong_split(
+                    state,
+                    f"{name} is whole on each tensor rank, and its gradient differs between them.",
+                    'If it is used between a "columns" and a "rows" layer, split its module as "per-head".',
                 )
     return True
+
+
+def _wrong_split(state: ModelState, fault: str, fix: str) -> ModelError:
+    if state.spec_is_untried:
+        return ModelError(f"{fault} {fix}")
+    return ModelError(
+        f"{fault} The tensor-parallel plan that the model's class declares does not cover this "
+        'configuration. Spread the model with engine="fsdp" alone, or pass spec=accel.ModelSpec(...).'
+    )
 
 
 def _copied(args: Any) -> tuple[Any, ...]:

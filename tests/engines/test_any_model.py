@@ -7,6 +7,7 @@ import torch
 
 import accel
 from accel.parallel.inferred import spec_of
+from accel.testing import RankError, run_ranks
 from tests.engines import any_models
 from tests.engines.any_models import batch_at, build, loss_fn
 from tests.engines.launching import on_each_rank
@@ -114,3 +115,33 @@ def test_transformers_plans_become_a_spec():
     assert (spec.first_stage, spec.last_stage) == (["model.embed_tokens"], ["model.norm", "lm_head"])
     assert spec.split["model.layers.*.self_attn.q_norm"] == "per-head"
     assert spec_of(any_models.with_lora()).blocks == "base_model.model.model.layers"
+
+
+def uses_of_transformers_models():
+    """Both in one launch."""
+    prompt, model = {"input_ids": torch.tensor([[3, 4, 5]]), "max_new_tokens": 4}, build("lora")
+    texts = [model.generate(**prompt)]
+    engine = accel.prepare(model, **RECIPE, engine="fsdp")
+    texts.append(model.generate(**prompt))
+    after_generating = train(engine, STEPS, loss_fn, batch_at=batch_at)[0]
+
+    engine = accel.prepare(build("llama"), spec=spec_of(build("llama")), **RECIPE, **MESHES["tensor"])
+    with_spec = train(engine, STEPS, loss_fn, batch_at=batch_at)[0]
+    return texts, after_generating, with_spec
+
+
+def test_generation_under_fsdp_and_a_given_spec_with_the_cache_on():
+    for texts, after_generating, with_spec in run_ranks(uses_of_transformers_models, 2, backend="cpu"):
+        assert torch.equal(*texts)
+        assert after_generating == pytest.approx(in_plain_torch("lora")[0], rel=1e-4)
+        assert with_spec == pytest.approx(in_plain_torch("llama")[0], rel=1e-4)
+
+
+def ask_a_pipeline_for_hidden_states():
+    engine = accel.prepare(build("llama"), pipeline=2)
+    engine.train_step(batch_at(0), lambda model, batch: model(**batch, output_hidden_states=True).loss)
+
+
+def test_a_pipeline_refuses_a_call_that_needs_every_layer():
+    with pytest.raises(RankError, match="output_hidden_states=True needs all the layers"):
+        run_ranks(ask_a_pipeline_for_hidden_states, 2, backend="cpu")

@@ -15,7 +15,7 @@ import accel
 from accel.errors import ModelError
 from accel.parallel.state import ModelState
 from tests.engines import any_models, layouts
-from tests.engines.any_models import Gpt, Layer, batch_at, loss_fn
+from tests.engines.any_models import Gpt, Layer, batch_at, from_transformers, loss_fn
 from tests.engines.launching import on_each_rank
 from tests.engines.layouts import MESHES
 from tests.engines.reference import LENGTH, RECIPE, VOCAB, Net, plain_loop, seeded, train
@@ -128,10 +128,22 @@ WRONG = {
         "fewer heads",
     ),
     "per-head": (Gpt, without_per_head, "tensor", "query_norm.bias is whole on each tensor rank"),
+    "incomplete-plan": (
+        partial(from_transformers, "Cohere", use_qk_norm=True),
+        lambda: None,
+        "tensor",
+        "declares",
+    ),
     "no-spec": (Net, lambda: None, "pipeline", "pipeline=2 cannot split this model"),
     "heads": (Gpt, lambda: spec_with(heads=3), "tensor", "3 key and value heads"),
     "headless": (Gpt, lambda: spec_with(headless={}), "pipeline", "headless="),
     "skip": (SkipsBlocks, lambda: None, "pipeline", "skip connection"),
+    "layer-outputs": (
+        partial(from_transformers, "Llama", output_hidden_states=True),
+        lambda: None,
+        "pipeline",
+        "needs all the layers",
+    ),
 }
 # These are found by one stage, whose error ends the job.
 ON_ONE_STAGE = ("headless", "skip")

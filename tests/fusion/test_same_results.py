@@ -274,3 +274,35 @@ def test_models_that_are_not_transformers_text_models():
     ours = copy.deepcopy(plain)
     assert "left to the model" in fused(ours)[0]
     assert_same(plain, ours, {"pixel_values": torch.randn(9, 3, 8, 8), "labels": torch.arange(9) % 2})
+
+
+def test_logits_that_are_read_later_are_those_of_the_calls_own_mode_and_adapters():
+    peft = pytest.importorskip("peft")
+    adapters = peft.LoraConfig(init_lora_weights=False, lora_dropout=0.5)
+    plain = peft.get_peft_model(zoo.build("llama"), adapters).eval()
+    ours = accel.prepare(copy.deepcopy(plain), fuse=True, precision="fp32", backend="cpu").model.eval()
+
+    def kept(model):
+        with torch.no_grad():
+            evaluated = model(**zoo.batch()).logits
+            with model.disable_adapter():
+                base = model(**zoo.batch()).logits
+        model.train()
+        return evaluated + 0, base + 0
+
+    torch.testing.assert_close(kept(ours), kept(plain), rtol=1e-4, atol=1e-5)
+    assert all(module.training for module in ours.modules())
+
+
+@pytest.mark.parametrize("change", ["step", "load"])
+def test_logits_of_an_evaluation_are_refused_once_the_weights_have_changed(tmp_path, change):
+    engine = accel.prepare(zoo.build("llama"), fuse=True, backend="cpu")
+    engine.save(tmp_path / "saved")
+    with torch.no_grad():
+        logits = engine.model(**zoo.batch()).logits
+    if change == "step":
+        engine.train_step(zoo.batch(), lambda model, batch: model(**batch).loss)
+    else:
+        engine.load(tmp_path / "saved")
+    with pytest.raises(ModelError, match="Read them before the step"):
+        logits.argmax(-1)
