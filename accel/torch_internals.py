@@ -6,7 +6,7 @@ tests/engines/test_internals.py looks each name up, so that a release which drop
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,10 @@ from torch.utils import _pytree
 from torch.utils import checkpoint as checkpointing
 
 from accel.errors import ModelError
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import FSDPModule
 
 _RELEASE = Version(torch.__version__).release[:2]
 FSDP_MIXES_DTYPES = _RELEASE >= (2, 8)
@@ -112,7 +116,7 @@ def checkpoint(function: Any, *args: Any, **options: Any) -> Any:
         return checkpointing.checkpoint(function, *args, **options)
 
 
-def fully_shard(module: nn.Module, mesh: Any, **policies: Any) -> Any:
+def fully_shard(module: nn.Module, mesh: "DeviceMesh", **policies: Any) -> "FSDPModule":
     """torch's, with gradients averaged by a sum and a division. Not every collective library has a mean."""
     from torch.distributed import fsdp  # Slow to import.
 
@@ -127,12 +131,12 @@ def fully_shard(module: nn.Module, mesh: Any, **policies: Any) -> Any:
     return unit
 
 
-def _parameter_group(unit: Any) -> Any:
+def _parameter_group(unit: "FSDPModule") -> Any:
     """FSDP's own record of a unit's parameters. None if it has none."""
     return unit._get_fsdp_state()._fsdp_param_group
 
 
-def adopt_shards(unit: Any) -> None:
+def adopt_shards(unit: "FSDPModule") -> None:
     """Have a unit take up the shards that its modules now hold. It may move them, but never again."""
     if group := _parameter_group(unit):
         for weight in group.fsdp_params:
@@ -142,19 +146,19 @@ def adopt_shards(unit: Any) -> None:
             group.lazy_init()
 
 
-def choose_gradient_dtype(unit: Any) -> None:
+def choose_gradient_dtype(unit: "FSDPModule") -> None:
     """A unit that had nothing to train at its first forward pass has not chosen one."""
     if group := _parameter_group(unit):
         group._init_mp_dtypes()
 
 
-def drop_partial_gradients(unit: Any) -> None:
+def drop_partial_gradients(unit: "FSDPModule") -> None:
     """Forget gradients that have been reduced over the shards, and still wait for the replicas."""
     if group := _parameter_group(unit):
         group._partial_reduce_output = None
 
 
-def set_reshard_after_forward(unit: Any, enabled: bool) -> None:
+def set_reshard_after_forward(unit: "FSDPModule", enabled: bool) -> None:
     if _RELEASE >= (2, 8):
         unit.set_reshard_after_forward(enabled, recurse=False)
     elif group := _parameter_group(unit):
@@ -170,7 +174,7 @@ def _require_one_dtype(dtypes: set[torch.dtype]) -> None:
         )
 
 
-def parallelize_module(module: nn.Module, mesh: Any, styles: Any, **options: Any) -> None:
+def parallelize_module(module: nn.Module, mesh: "DeviceMesh", styles: Any, **options: Any) -> None:
     """torch's, which unfreezes what it splits in 2.10 and earlier."""
     from torch.distributed.tensor import parallel  # Slow to import.
 

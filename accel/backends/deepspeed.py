@@ -8,13 +8,16 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from packaging.version import Version
 
 from accel.backends.capabilities import Capabilities, Library
 from accel.backends.ranks import current_ranks
 from accel.errors import BackendError
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
 
 # The engine reads DeepSpeed's partitions, whose layout is not a public interface.
 _SUPPORTED_SERIES = (0, 20)
@@ -115,15 +118,15 @@ def is_fused_adam(optimizer: object) -> bool:
     return any(kind.__module__ == "deepspeed.ops.adam.fused_adam" for kind in type(optimizer).__mro__)
 
 
-def count_steps_by_group(fused_adam: Any) -> None:
+def count_steps_by_group(fused_adam: "Optimizer") -> None:
     """FusedAdam counts a group's steps in its last tensor that has a gradient, which can change."""
 
-    def hand_out(optimizer: Any, *_: Any) -> None:
+    def hand_out(optimizer: "Optimizer", *_: object) -> None:
         for group in optimizer.param_groups:
             for state in filter(None, map(optimizer.state.get, group["params"])):
                 state["step"] = group.get("step", 0)
 
-    def count(optimizer: Any, *_: Any) -> None:
+    def count(optimizer: "Optimizer", *_: object) -> None:
         for group in optimizer.param_groups:
             group["step"] = group.get("step", 0) + 1
 

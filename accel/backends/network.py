@@ -4,11 +4,14 @@ import ipaddress
 import json
 import os
 import socket
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import psutil
 
 from accel.errors import SettingsError
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 INTERFACE_VARIABLE = "GLOO_SOCKET_IFNAME"
 
@@ -40,7 +43,7 @@ def address_towards(host: str | None) -> str | None:
     return None
 
 
-def exchange(store: Any, topic: str, rank: int, size: int, value: Any) -> list[Any]:
+def exchange(store: "Store", topic: str, rank: int, size: int, value: Any) -> list[Any]:
     """Every rank's JSON value, through a torch store, before there is a process group."""
     keys = [f"accel/{topic}/{other}" for other in range(size)]
     store.set(keys[rank], json.dumps(value))
@@ -52,7 +55,7 @@ def exchange(store: Any, topic: str, rank: int, size: int, value: Any) -> list[A
     return values
 
 
-def choose_interface(store: Any, rank: int, size: int, master: str | None) -> None:
+def choose_interface(store: "Store", rank: int, size: int, master: str | None) -> None:
     """gloo listens on the address of the machine's name. Where that is loopback, give it a real interface."""
     own = address_towards(master)
     # The master's own name may be loopback there, so it goes by the other machines' addresses.

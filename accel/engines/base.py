@@ -23,6 +23,7 @@ from accel.data import batches
 from accel.data.loader import Context, Loader, current_balance, make_loader
 from accel.data.positions import Place, Positions
 from accel.engines.optimizers.average import MovingAverage
+from accel.engines.optimizers.rates import Schedulers
 from accel.engines.optimizers.report import StepReport
 from accel.engines.optimizers.updater import Updater
 from accel.engines.saving import entries as saving
@@ -76,7 +77,7 @@ class Engine(ABC):
     _communicates_in_passes = False
     _has_warned_of_scheduler = False
 
-    def __init__(self, state: ModelState, plan: Plan, hw: Accelerator, scheduler: Any = None) -> None:
+    def __init__(self, state: ModelState, plan: Plan, hw: Accelerator, scheduler: Schedulers = None) -> None:
         self.plan, self.hw, self.model = plan, hw, state.model
         self.rank, self.world_size = current_ranks().rank, plan.world_size
         self.steps = 0

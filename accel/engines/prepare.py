@@ -1,7 +1,6 @@
 """From a model and settings to an engine."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,6 +12,7 @@ from accel.backends.base import Accelerator
 from accel.engines import changes
 from accel.engines.base import Engine
 from accel.engines.optimizers import binding, rates
+from accel.engines.optimizers.rates import Schedulers
 from accel.engines.torch_engine import TorchEngine
 from accel.errors import ModelError, SettingsError
 from accel.fusion import fuse
@@ -33,7 +33,11 @@ from accel.plan.spelling import names_keywords, plan_in_keywords
 
 @names_keywords()
 def prepare(
-    model: Model, *, scheduler: Any = None, spec: ModelSpec | None = None, **settings: Unpack[PrepareSettings]
+    model: Model,
+    *,
+    scheduler: Schedulers = None,
+    spec: ModelSpec | None = None,
+    **settings: Unpack[PrepareSettings],
 ) -> Engine:
     """Plan a run and put a model on this rank's device. `engine.plan` lists each choice and each change.
 
@@ -59,8 +63,9 @@ def prepare(
             loss = engine.train_step(batch, lambda model, batch: model(**batch).loss)
         ```
     """
-    if settings.get("optimizer") is None and isinstance(getattr(scheduler, "optimizer", None), Optimizer):
-        settings["optimizer"] = scheduler.optimizer
+    scheduled = getattr(scheduler, "optimizer", None)
+    if settings.get("optimizer") is None and isinstance(scheduled, Optimizer):
+        settings["optimizer"] = scheduled
     request = resolve(settings, unused=("model", "data", "run"))
     hw = get_accelerator(request.settings.backend)
     before = changes.Process(torch.get_num_threads(), dist.is_initialized())
@@ -97,7 +102,12 @@ def build_engine(model: Model, plan: Plan) -> Engine:
 
 
 def _start(
-    state: ModelState, plan: Plan, hw: Accelerator, scheduler: Any, before: changes.Process, sets_tf32: bool
+    state: ModelState,
+    plan: Plan,
+    hw: Accelerator,
+    scheduler: Schedulers,
+    before: changes.Process,
+    sets_tf32: bool,
 ) -> Engine:
     settings, precision, sharded = plan.settings, Precision.of(plan), holds_parts(plan)
     _check_model(state, plan, hw)
@@ -153,7 +163,7 @@ def _check_model(state: ModelState, plan: Plan, hw: Accelerator) -> None:
 
 
 def _check_optimizer(
-    state: ModelState, plan: Plan, hw: Accelerator, scheduler: Any, sharded: bool
+    state: ModelState, plan: Plan, hw: Accelerator, scheduler: Schedulers, sharded: bool
 ) -> list[str]:
     """Refuse what cannot work while the script's objects are still untouched. Returns notes for the plan."""
     optimizers, notes = binding.scripts_own(plan.settings.optimizer), []

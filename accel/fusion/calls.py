@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy
 import torch
@@ -17,6 +17,9 @@ from accel.fusion.current import CURRENT, FusedCall
 from accel.fusion.modes import Modes, in_modes, modes_of
 from accel.fusion.placeholders import LogitsSource, UnreadLogits
 from accel.host_copies import host_copy
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 log = logging.getLogger("accel")
 
@@ -63,7 +66,7 @@ class Proven:
     reported: set[str] = field(default_factory=set)
 
 
-def settings_of(model: Any) -> object:
+def settings_of(model: "PreTrainedModel") -> object:
     """The settings that a script may change at any time, and which the proofs depend on."""
     config = model.config
     outputs = sorted(
@@ -154,7 +157,7 @@ def _tokens(given: Mapping[str, Any]) -> Any:
     return given.get("input_ids", given.get("inputs_embeds"))
 
 
-def plan_call(model: Any, proven: Proven, given: Mapping[str, Any]) -> FusedCall:
+def plan_call(model: "PreTrainedModel", proven: Proven, given: Mapping[str, Any]) -> FusedCall:
     tokens, mask = _tokens(given), given.get("attention_mask")
     shape = tuple(tokens.shape[:2])
     plan = FusedCall(mask, given.get("position_ids"))
@@ -200,7 +203,11 @@ def _labelled(proven: Proven, given: Mapping[str, Any]) -> NDArray | None:
 
 
 def _may_skip_padding(
-    model: Any, proven: Proven, given: Mapping[str, Any], keep: NDArray, labelled: NDArray | None
+    model: "PreTrainedModel",
+    proven: Proven,
+    given: Mapping[str, Any],
+    keep: NDArray,
+    labelled: NDArray | None,
 ) -> bool:
     on_the_right = not (keep[:, 1:] > keep[:, :-1]).any()
     if proven.pooled:

@@ -15,7 +15,7 @@ from torch import nn
 
 # Given the name and the value of a global, it returns what to use instead, or None.
 Substitute = Callable[[str, Any], object]
-Change = type[nn.Module] | Substitute
+Change = type | Substitute
 
 _scope_numbers = count()
 
@@ -29,11 +29,12 @@ def change_class(module: nn.Module, change: Change) -> None:
 
 def uses(module: nn.Module, substitute: Substitute) -> bool:
     """Whether the module's `forward` names a global that `substitute` has something for."""
-    return bool(_rebound_methods(type(module), substitute))
+    kind: type = type(module)
+    return bool(_rebound_methods(kind, substitute))
 
 
 @cache
-def _changed(original: type, changes: tuple[Change, ...]) -> type[nn.Module]:
+def _changed(original: type, changes: tuple[Change, ...]) -> type:
     if not changes:
         return original
 
@@ -60,7 +61,7 @@ def _new(original: type, changes: tuple[Change, ...]) -> nn.Module:
 @cache
 def _rebound_methods(kind: type, substitute: Substitute) -> dict[str, FunctionType]:
     """Copies of `forward`, and of the methods that it names, in which the substitutes stand."""
-    forward = inspect.unwrap(kind.forward)
+    forward = inspect.unwrap(inspect.getattr_static(kind, "forward"))
     names = forward.__code__.co_names if isinstance(forward, FunctionType) else ()
     methods = {name: inspect.getattr_static(kind, name, None) for name in ("forward", *names)}
     copies = {name: _rebound(method, substitute) for name, method in methods.items()}

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,9 @@ from accel.fusion.classes import change_class, uses
 from accel.fusion.head import DeferringHead
 from accel.fusion.padding import skip_padding_in
 from accel.fusion.twin import Twins, Watcher, agree, watched
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 Batch = dict[str, Any]
 
@@ -34,7 +37,7 @@ class _Result:
 class Prover:
     """Makes each replacement that holds, and says what it did."""
 
-    def __init__(self, model: Any, twins: Twins, pipelined: bool) -> None:
+    def __init__(self, model: "PreTrainedModel", twins: Twins, pipelined: bool) -> None:
         self._model, self._twins = model, twins
         self._blocks = _blocks_with_attention(model)
         self._expected: dict[int, _Result] = {}
@@ -253,7 +256,7 @@ def _blocks_with_attention(model: nn.Module) -> list[str]:
     return blocks
 
 
-def _head_of(model: Any) -> str | None:
+def _head_of(model: "PreTrainedModel") -> str | None:
     """peft wraps a head that it trains whole, and calls the last linear layer in the wrapper."""
     head = model.get_output_embeddings()
     if not isinstance(head, nn.Module):

@@ -1,7 +1,7 @@
 """A vocabulary head whose weight is split by token over the ranks of a mesh, and its cross-entropy."""
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from accel.ops.reference import IGNORED
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor
 
 
 def is_distributed(tensor: object) -> bool:
@@ -21,18 +22,18 @@ def is_distributed(tensor: object) -> bool:
     return package is not None and isinstance(tensor, package.DTensor)
 
 
-def replicated(tensor: Tensor, mesh: "DeviceMesh") -> Any:
+def replicated(tensor: Tensor, mesh: "DeviceMesh") -> "DTensor":
     """The input of a split layer. It is cast first, so that its gradient travels in the narrower dtype."""
     from torch.distributed.tensor import DTensor, Replicate
 
-    if is_distributed(tensor):
+    if isinstance(tensor, DTensor):
         return tensor
     if torch.is_autocast_enabled(tensor.device.type) and tensor.dtype == torch.float32:
         tensor = tensor.to(torch.get_autocast_dtype(tensor.device.type))
     return DTensor.from_local(tensor, mesh, [Replicate()], run_check=False)
 
 
-def split_cross_entropy(hidden: Tensor, weight: Any, bias: Any, targets: Tensor) -> Tensor:
+def split_cross_entropy(hidden: Tensor, weight: "DTensor", bias: Any, targets: Tensor) -> Tensor:
     """The mean loss of `hidden` [N, H]. The ranks exchange two numbers for each position, and no logits."""
     from torch.distributed.tensor import DTensor, Partial, Shard
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.overrides import TorchFunctionMode
 
 from accel.parallel.calls import Call, extend_class, wrap_call
@@ -67,7 +68,7 @@ def _synchronised(norm: BatchNorm, call: Call, /, *args: Any, **kwargs: Any) -> 
 class _SharedStatistics(TorchFunctionMode):
     """Takes over `F.batch_norm`, so that a subclass's own `forward` still runs."""
 
-    def __init__(self, arrive: Callable[[], None], group: Any) -> None:
+    def __init__(self, arrive: Callable[[], None], group: ProcessGroup) -> None:
         super().__init__()
         self._arrive, self._group = arrive, group
 
@@ -84,7 +85,7 @@ class _SharedStatistics(TorchFunctionMode):
 
 
 def _batch_norm(
-    group: Any,
+    group: ProcessGroup,
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -120,7 +121,7 @@ def _batch_norm(
 
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, group: Any) -> Tensor:
+    def forward(ctx: Any, values: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
         total = values.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=group)

@@ -2,13 +2,16 @@
 
 import sys
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from accel.parallel.blocks import matching
 from accel.parallel.parts import is_plain_table
 from accel.parallel.spec import HasSpec, ModelSpec, Split
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 # Transformers' names for the styles of a tensor-parallel plan. Release 5 renamed some.
 _SPLITS: dict[str, Split] = {
@@ -61,7 +64,7 @@ def generates_through_peft(model: nn.Module) -> bool:
     return is_wrapped and any(inner.can_generate() for inner in transformers_models(model).values())
 
 
-def _with_pipeline_plan(spec: ModelSpec, model: Any, prefix: str) -> ModelSpec:
+def _with_pipeline_plan(spec: ModelSpec, model: "PreTrainedModel", prefix: str) -> ModelSpec:
     paths = [path for path, _ in model.named_modules() if path in _plan(model, "pp_plan")]
     lists = [path for path in paths if isinstance(model.get_submodule(path), nn.ModuleList)]
     if len(lists) != 1:
@@ -83,7 +86,7 @@ def _with_pipeline_plan(spec: ModelSpec, model: Any, prefix: str) -> ModelSpec:
     )
 
 
-def _with_tensor_plan(spec: ModelSpec, model: Any, prefix: str) -> ModelSpec:
+def _with_tensor_plan(spec: ModelSpec, model: "PreTrainedModel", prefix: str) -> ModelSpec:
     name, ends = type(model).__name__, _vocabulary_layers(model)
     # A plan may name layers that this configuration lacks.
     plan = {
@@ -106,12 +109,12 @@ def _with_tensor_plan(spec: ModelSpec, model: Any, prefix: str) -> ModelSpec:
     return replace(spec, split=split, heads=heads)
 
 
-def _plan(model: Any, name: str) -> dict[str, Any]:
+def _plan(model: "PreTrainedModel", name: str) -> dict[str, Any]:
     """Release 4 keeps a plan under a private name, and earlier ones have none."""
     return dict(getattr(model, name, None) or getattr(model, f"_{name}", None) or {})
 
 
-def _vocabulary_layers(model: Any) -> dict[str, nn.Module]:
+def _vocabulary_layers(model: "PreTrainedModel") -> dict[str, nn.Module]:
     try:
         ends = (model.get_input_embeddings(), model.get_output_embeddings())
     except NotImplementedError:

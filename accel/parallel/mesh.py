@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,7 +15,9 @@ from accel.plan.layout import MeshShape
 from accel.plan.plan import Plan
 
 # Engines of one job share a mesh, because each process group holds sockets and threads.
-_meshes: WeakKeyDictionary[Any, dict[tuple[MeshShape, str], "Mesh"]] = WeakKeyDictionary()
+_meshes: WeakKeyDictionary[dist.ProcessGroup | None, dict[tuple[MeshShape, str], "Mesh"]] = (
+    WeakKeyDictionary()
+)
 
 
 def uses_fsdp(plan: Plan) -> bool:
@@ -47,7 +48,7 @@ class Mesh:
         self.tensor_rank = self.rank % shape.tensor
         # Ranks by stage, data-parallel rank and tensor rank.
         self._ranks = torch.arange(world.size(), device="cpu").view(shape.pipeline, -1, shape.tensor)
-        self._stage_groups: dict[tuple[int, ...], Any] = {}
+        self._stage_groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
         self.peers = self._find_peers()
 
     def __getitem__(self, axes: str | tuple[str, ...]) -> DeviceMesh:
@@ -65,11 +66,11 @@ class Mesh:
         return init_device_mesh(self._device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
     @cached_property
-    def statistics_group(self) -> Any:
+    def statistics_group(self) -> dist.ProcessGroup:
         """The peers again, in a group whose collectives need no fixed order among an engine's."""
         return _own_group(self._peer_lists())
 
-    def across_stages(self, stages: tuple[int, ...]) -> Any:
+    def across_stages(self, stages: tuple[int, ...]) -> dist.ProcessGroup:
         """The group of the ranks that have this rank's place in these stages. None in other stages."""
         if stages not in self._stage_groups:
             self._stage_groups[stages] = _own_group(self._ranks[list(stages)].flatten(1).t().tolist())
@@ -95,5 +96,5 @@ class Mesh:
         return Peers(own, self.data_rank, device_group, host_group)
 
 
-def _own_group(lists: Sequence[list[int]], backend: str | None = None) -> Any:
+def _own_group(lists: Sequence[list[int]], backend: str | None = None) -> dist.ProcessGroup:
     return dist.new_subgroups_by_enumeration(lists, backend=backend)[0]

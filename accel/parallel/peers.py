@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 T = TypeVar("T")
 
@@ -18,8 +19,8 @@ class Peers:
     ranks: Sequence[int] = (0,)
     # This rank's place among them.
     index: int = 0
-    device_group: Any = None
-    host_group: Any = None
+    device_group: ProcessGroup | None = None
+    host_group: ProcessGroup | None = None
 
     def __len__(self) -> int:
         return len(self.ranks)
@@ -58,5 +59,5 @@ class Peers:
         if len(self) > 1:
             dist.broadcast(tensor, src=self.ranks[0], group=self._group_for(tensor))
 
-    def _group_for(self, tensor: Tensor) -> Any:
+    def _group_for(self, tensor: Tensor) -> ProcessGroup | None:
         return self.host_group if tensor.device.type == "cpu" else self.device_group

@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from packaging.version import Version
@@ -15,6 +15,9 @@ from accel.parallel.blocks import has_parameters
 from accel.parallel.calls import Call, extend_class, wrap_call
 from accel.parallel.inferred import transformers_models
 from accel.torch_internals import checkpoint
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 # The first Transformers whose own checkpointing can be told not to be reentrant.
 _TAKES_CHECKPOINT_OPTIONS = Version("4.35")
@@ -64,7 +67,7 @@ def recompute_blocks(model: nn.Module, blocks: list[nn.Module], recomputation: R
         recomputation.wrap(model, _recomputed, recomputation)
 
 
-def _enable_its_own(model: Any, recomputation: Recomputation) -> bool:
+def _enable_its_own(model: "PreTrainedModel", recomputation: Recomputation) -> bool:
     """Turn on a Transformers model's own checkpointing, where it has one that is not reentrant."""
     version = Version(sys.modules["transformers"].__version__)
     is_recent = version.release >= _TAKES_CHECKPOINT_OPTIONS.release

@@ -103,7 +103,7 @@ def carries_host_tensors() -> bool:
     return "gloo" in dist.get_backend_config()
 
 
-def host_group() -> Any:
+def host_group() -> dist.ProcessGroup | None:
     """A group of all ranks that carries host tensors."""
     if carries_host_tensors():
         return dist.group.WORLD

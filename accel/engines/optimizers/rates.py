@@ -1,9 +1,9 @@
 """Learning rates. A group's "lr" is the script's: schedulers write it, and accel's schedule scales it."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 from torch.optim import Optimizer
 
@@ -12,15 +12,30 @@ from accel.errors import SettingsError
 from accel.plan.schedule import Schedule
 
 
-def schedulers_in(given: Any) -> list[Any]:
+class Scheduler(Protocol):
+    """Any of torch's or Transformers' learning-rate schedulers."""
+
+    def step(self, *args: Any, **kwargs: Any) -> object: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state_dict: dict[str, Any], /) -> object: ...
+
+
+_OneScheduler = Scheduler | Callable[[Optimizer], Scheduler]
+# What `prepare` takes.
+Schedulers = _OneScheduler | Sequence[_OneScheduler] | None
+
+
+def schedulers_in(given: Schedulers) -> list[Any]:
     return [] if given is None else list(given) if isinstance(given, (list, tuple)) else [given]
 
 
-def is_factory(scheduler: Any) -> bool:
+def is_factory(scheduler: object) -> bool:
     return callable(scheduler) and (inspect.isclass(scheduler) or not hasattr(scheduler, "step"))
 
 
-def check_scheduler(scheduler: Any, optimizers: list[Optimizer]) -> None:
+def check_scheduler(scheduler: object, optimizers: list[Optimizer]) -> None:
     if not all(hasattr(scheduler, method) for method in ("step", "state_dict", "load_state_dict")):
         raise SettingsError(
             f"scheduler takes a torch scheduler, a function that makes one from the optimizer, or a list of "
@@ -33,7 +48,7 @@ def check_scheduler(scheduler: Any, optimizers: list[Optimizer]) -> None:
         )
 
 
-def steps_by_itself(scheduler: Any) -> bool:
+def steps_by_itself(scheduler: Scheduler) -> bool:
     """False for one whose step needs a value from the script, as `ReduceLROnPlateau`'s does."""
     try:
         inspect.signature(scheduler.step).bind()
@@ -43,7 +58,7 @@ def steps_by_itself(scheduler: Any) -> bool:
 
 
 class Rates:
-    def __init__(self, optimizers: list[Optimizer], schedule: Schedule, scheduler: Any) -> None:
+    def __init__(self, optimizers: list[Optimizer], schedule: Schedule, scheduler: Schedulers) -> None:
         self._optimizers, self._schedule = optimizers, schedule
         self.schedulers: list[Any] = []
         for one in schedulers_in(scheduler):
@@ -51,7 +66,7 @@ class Rates:
         for one in self.schedulers:
             check_scheduler(one, optimizers)
         self._stepped = [one for one in self.schedulers if steps_by_itself(one)]
-        self._counts: list[Any] = []
+        self._counts: list[int | None] = []
 
     def first(self, update: int) -> float:
         """The first group's rate in this update."""

@@ -13,7 +13,7 @@ from accel.backends.base import Accelerator
 from accel.backends.kernel_checks import kernels_enabled
 from accel.backends.transfers import upload
 from accel.engines.optimizers import binding
-from accel.engines.optimizers.rates import Rates, steps_by_itself
+from accel.engines.optimizers.rates import Rates, Schedulers, steps_by_itself
 from accel.engines.optimizers.report import StepReport
 from accel.engines.optimizers.verdict import Verdict
 from accel.errors import SettingsError
@@ -42,7 +42,7 @@ class Updater:
         sharded: bool,
         plan: Plan,
         hw: Accelerator,
-        scheduler: Any,
+        scheduler: Schedulers,
     ) -> None:
         """`sharded` says that no rank has all the masters."""
         self.settings = settings = plan.settings

@@ -6,6 +6,7 @@ from typing import Any
 
 import psutil
 import torch.distributed as dist
+from torch.distributed import ProcessGroup
 
 from accel.backends.host import host_memory
 from accel.backends.ranks import current_ranks
@@ -22,7 +23,7 @@ class BackgroundSaver:
     def __init__(self) -> None:
         self.error: Exception | None = None
         self._thread: threading.Thread | None = None
-        self._group: Any = None
+        self._group: ProcessGroup | None = None
 
     def save(self, save: Callable[[], None]) -> None:
         """Call `save`, which writes one checkpoint, and keep its writing back for the thread."""
@@ -50,7 +51,7 @@ class BackgroundSaver:
         if error:
             raise error
 
-    def _finish(self, postponed: writer.Postponed, group: Any) -> None:
+    def _finish(self, postponed: writer.Postponed, group: ProcessGroup | None) -> None:
         try:
             written = _together(postponed.write_files, group)
             _together(lambda: postponed.commit(written), group)
@@ -59,7 +60,7 @@ class BackgroundSaver:
             self.error = error
 
 
-def _together(work: Callable[[], Any], group: Any) -> list[Any]:
+def _together(work: Callable[[], Any], group: ProcessGroup | None) -> list[Any]:
     if group is None:
         return [work()]
     outcomes: list[Any] = [None] * world.size()

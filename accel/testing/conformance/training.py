@@ -126,7 +126,7 @@ def resume(hw: Accelerator) -> None:
     expect_close("the loss after a resume", torch.tensor(resumed), whole, 1e-5)
 
 
-def _prepare(backend: str, model: nn.Module, **settings: Any) -> Any:
+def _prepare(backend: str, model: nn.Module, **settings: Any) -> "accel.Engine":
     return accel.prepare(model, backend=backend, **{"precision": "fp32", "engine": "single", **settings})
 
 
