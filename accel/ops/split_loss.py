@@ -1,7 +1,7 @@
 """A vocabulary head whose weight is split by token over the ranks of a mesh, and its cross-entropy."""
 
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import accel
-from accel.testing import run_ranks
+from tests.engines.launching import on_each_rank
 from tests.fusion import zoo
 
 pytest.importorskip("transformers")
@@ -84,11 +84,12 @@ def curves(layout):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_two_ranks(layout):
-    if layout.startswith("zero"):
-        pytest.importorskip("deepspeed")
+    pytest.importorskip("deepspeed")
     pytest.importorskip("peft")
     expected = [plain_curve(name) for name in names_for(layout)]
-    torch.testing.assert_close(run_ranks(curves, 2, layout), [expected] * 2, rtol=1e-4, atol=0)
+    torch.testing.assert_close(
+        on_each_rank(curves, 2, [(one,) for one in LAYOUTS], (layout,)), [expected] * 2, rtol=1e-4, atol=0
+    )
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2-caps", "bert"])

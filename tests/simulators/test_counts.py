@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import logging
 
 import pytest
@@ -70,6 +71,9 @@ def test_attention_over_documents_takes_little_memory_that_grows_linearly(real, 
     def peak(tokens):
         ids = to_device(torch.arange(tokens)[None] // 128, real.device)
         q = torch.ones(1, 1, tokens, 16, dtype=torch.float16, device=real.device, requires_grad=True)
+        # What an earlier test left would otherwise be freed during the measurement.
+        while gc.collect():
+            pass
         before = real.memory_allocated()
         real.reset_peak_memory()
         with counting(real) as counts:
