@@ -99,7 +99,8 @@ class _Recipe:
         if name == "contiguous":
             return self
         if name == "detach":
-            return replace(self, is_detached=True)
+            # ZeRO 3 detaches a module's output inside an autograd function, which then stands for it.
+            return replace(self, is_detached=self.is_detached or torch.is_grad_enabled())
         if name in ("float", "to"):
             return replace(self, filler=getattr(self.filler, name)(*args, **kwargs))
         if name == "tanh":
