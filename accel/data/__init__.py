@@ -1,1 +1,1 @@
-"""Batches, and loaders that give each rank its rows and can resume."""
+"""Batches, and loaders that give each rank its samples and can resume."""

@@ -1,4 +1,4 @@
-"""Batches are tensors, or dicts and tuples of them, with a row in each first dimension."""
+"""Batches are tensors, or dicts and tuples of them, with a sample in each first dimension."""
 
 from collections import UserDict
 from collections.abc import Callable, Collection, Mapping
@@ -15,7 +15,7 @@ from accel.host_copies import remember
 
 
 def map_columns(batch: Any, change: Callable[[Any], Any], lengths: Collection[int] = ()) -> Any:
-    """Apply `change` to everything that has rows: tensors, arrays, and lists of texts or numbers.
+    """Apply `change` to everything that has samples: tensors, arrays, and lists of texts or numbers.
 
     Any other list or tuple with none of those inside has rows if its length is in `lengths`. torch collates
     captions and file names into such tuples.
@@ -64,7 +64,7 @@ def take_rows(batch: Any, start: int, stop: int) -> Any:
 
 
 def rank_share(rows: int, ranks: int, rank: int) -> tuple[int, int]:
-    """A rank's range of rows. Sizes differ by at most one, and no row is dropped or repeated."""
+    """A rank's range of samples. Sizes differ by at most one, and no sample is dropped or repeated."""
     size, spare = divmod(rows, ranks)
     start = rank * size + min(rank, spare)
     return start, start + size + (rank < spare)

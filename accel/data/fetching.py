@@ -1,4 +1,4 @@
-"""Reads and collates this rank's rows of a global batch, each sample under a seed of its own."""
+"""Reads and collates this rank's samples of a global batch, each sample under a seed of its own."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
@@ -26,7 +26,7 @@ class Share(NamedTuple):
     """This rank's part of one global batch."""
 
     batch: Any
-    # Its rows over an even share of the global batch.
+    # Its samples over an even share of the global batch.
     balance: float
     # Tells the global batch from another.
     checksum: int
@@ -76,7 +76,7 @@ class Fetcher:
     seed: int
     ranks: int
     rank: int
-    # Whether each rank reads and collates the whole batch before it takes its rows.
+    # Whether each rank reads and collates the whole batch before it takes its samples.
     whole: bool = False
     # If not, an index gives a whole batch, as in a DataLoader with batch_size=None.
     batched: bool = True

@@ -1,4 +1,4 @@
-"""Loaders give this rank's rows of each global batch. The last may be short, and empty on some ranks."""
+"""Loaders give this rank's samples of each global batch. The last may be short, and empty on some ranks."""
 
 import logging
 import weakref
@@ -20,7 +20,7 @@ from accel.errors import DataError, SettingsError
 
 log = logging.getLogger("accel")
 
-# DataLoader's keywords that would choose the rows.
+# DataLoader's keywords that would choose the samples.
 _NOT_OFFERED = ("batch_size", "drop_last", "sampler", "batch_sampler")
 # Those that say only how samples are fetched.
 _FETCHING = (
@@ -38,7 +38,7 @@ _balances: dict[object, float] = {}
 
 
 def current_balance() -> float:
-    """This rank's rows in the batch last handed out, over an even share of that batch."""
+    """This rank's samples in the batch last handed out, over an even share of that batch."""
     return next(reversed(_balances.values()), 1.0)
 
 
@@ -76,7 +76,7 @@ class Loader(ABC):
 
 
 class DatasetLoader(Loader):
-    """accel chooses the order. Iterating gives the rest of the epoch, or all rows if unshuffled."""
+    """accel chooses the order. Iterating gives the rest of the epoch, or all samples if unshuffled."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class DatasetLoader(Loader):
     ) -> None:
         super().__init__(dataset, context)
         self.batch_size, self._shuffle, options = batch, shuffle, dict(options)
-        # The position is one integer, the rows handed out so far. The engine saves and restores it.
+        # The position is one integer, the samples handed out so far. The engine saves and restores it.
         self._rows, self._slot = ([0], 0)
         if shuffle:
             self._rows, self._slot = context.positions.rows, context.positions.slot_of(dataset)

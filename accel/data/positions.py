@@ -77,7 +77,7 @@ class Positions:
     """A place belongs to its dataset, so that a script may make a new loader for each epoch."""
 
     def __init__(self) -> None:
-        # The rows handed out of each dataset that accel shuffles.
+        # The samples handed out of each dataset that accel shuffles.
         self.rows: list[int] = []
         self.cursors: list[Cursor] = []
         # The engine counts its forward passes here, so that a loader can tell what it was used for.

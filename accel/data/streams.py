@@ -1,4 +1,4 @@
-"""Shares out a stream, which has no indices: every rank reads it, and keeps its rows of each batch."""
+"""Shares out a stream, which has no indices: every rank reads it, and keeps its samples of each batch."""
 
 import logging
 import zlib

@@ -1,4 +1,4 @@
-"""The one definition of each update rule."""
+"""The one definition of each optimizer."""
 
 from accel.optim.bert_adam import BertAdam
 from accel.optim.lamb import Lamb

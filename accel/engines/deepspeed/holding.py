@@ -1,4 +1,4 @@
-"""ZeRO 3 for a model whose path depends on its rows."""
+"""ZeRO 3 for a model whose path depends on its samples."""
 
 from typing import Any
 

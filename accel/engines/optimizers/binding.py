@@ -18,7 +18,7 @@ NameOf = Callable[[Tensor], str | None]
 
 
 def scripts_own(given: Any) -> list[Optimizer]:
-    """The optimizer objects in the `optimizer` setting. A rule's name and a factory have none."""
+    """The optimizer objects in the `optimizer` setting. An optimizer's name and a factory have none."""
     if isinstance(given, str) or callable(given):
         return []
     optimizers = list(given) if isinstance(given, tuple) else [given]

@@ -69,7 +69,7 @@ class Rates:
         self._counts: list[int | None] = []
 
     def first(self, update: int) -> float:
-        """The first group's rate in this update."""
+        """The first group's learning rate in this update."""
         return self._schedule.group_learning_rate(
             float(self._optimizers[0].param_groups[0].get("lr") or 0), update
         )

@@ -132,7 +132,7 @@ def restore(checkpoint: Checkpoint, updater: Updater, names: Mapping[str, str]) 
     for group in groups_of([one for one in updater.optimizers if counts_steps_by_group(one)]):
         group.pop("step", None)
     for group, first in zip(updater.groups, updater.first_options, strict=False):
-        # A scheduler that the checkpoint does not know keeps the rates that it has set.
+        # A scheduler that the checkpoint does not know keeps the learning rates that it has set.
         if not updater.is_scripts_own and (saved.get("schedulers") or not updater.rates.schedulers):
             group.update(first)
     for group, options in zip(updater.groups, checkpoint.decode(saved["groups"]), strict=False):

@@ -56,7 +56,7 @@ class Buffers:
     @torch.no_grad()
     def _copy_from_first_rank(self, compare: bool) -> None:
         buffers = dict(zip(self._shapes, self._named(list(self._shapes)), strict=True))
-        # A cache may have grown with a rank's own rows.
+        # A cache may have grown with a rank's own samples.
         resized = self._peers.gather_numbers(
             *(buffers[name].shape != shape for name, shape in self._shapes.items())
         )
