@@ -8,6 +8,7 @@ import copy
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -128,13 +129,13 @@ def _copied(args: Any) -> tuple[Any, ...]:
 
 @contextmanager
 def _outputs_of(block: nn.Module, names: list[str]) -> Iterator[dict[str, Tensor]]:
+    """All that each layer returns, end to end. A tiled MLP calls its layers once for each tile of tokens."""
     outputs: dict[str, Tensor] = {}
-    hooks = [
-        block.get_submodule(name).register_forward_hook(
-            lambda _, __, output, name=name: outputs.update({name: output.clone()})  # type: ignore[misc]
-        )
-        for name in names
-    ]
+
+    def keep(name: str, layer: nn.Module, args: object, output: Tensor) -> None:
+        outputs[name] = torch.cat([outputs.get(name, output.new_empty(0)), output.flatten()])
+
+    hooks = [block.get_submodule(name).register_forward_hook(partial(keep, name)) for name in names]
     try:
         yield outputs
     finally:

@@ -128,7 +128,7 @@ def test_a_scripts_own_loop_does_not_set_off_the_logits(precision, caplog):
     engine.step()
     assert (output.logits.shape, output.logits.dtype) == ((4, 14, zoo.VOCABULARY), torch.float32)
     assert "were read" not in caplog.text
-    with pytest.raises(accel.AccelError, match="after the optimizer's step"):
+    with pytest.raises(accel.AccelError, match="after an optimizer's step"):
         output.logits.sum()
 
 
