@@ -5,6 +5,7 @@ tests/engines/test_internals.py looks each name up, so that a release which drop
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -83,6 +84,18 @@ def job_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 
 
+def destroy_process_groups() -> None:
+    """torch 2.7 waits for gloo's threads while it holds the GIL, which they need to free a tensor.
+
+    A backend's own handle lets go of the GIL as it dies, so those are made to outlive their groups.
+    """
+    groups = list(dist.distributed_c10d._world.pg_map) if _RELEASE < (2, 8) else []
+    backends = [group._get_backend(device) for group in groups for device in group._device_types]
+    del groups
+    dist.destroy_process_group()
+    del backends
+
+
 def version(tensor: Tensor) -> int:
     """How often the tensor has been changed in place. An inference tensor keeps no count."""
     return 0 if tensor.is_inference() else tensor._version
@@ -120,15 +133,61 @@ def fully_shard(module: nn.Module, mesh: "DeviceMesh", **policies: Any) -> "FSDP
     """torch's, with gradients averaged by a sum and a division. Not every collective library has a mean."""
     from torch.distributed import fsdp  # Slow to import.
 
-    unit: Any = fsdp.fully_shard(module, mesh=mesh, **policies)
+    with _allowing_uneven_split_layers() if _RELEASE < (2, 8) else nullcontext():
+        unit: Any = fsdp.fully_shard(module, mesh=mesh, **policies)
     if _RELEASE >= (2, 8):
         unit.set_force_sum_reduction_for_comms(True)
     elif group := _parameter_group(unit):
         _require_one_dtype({weight.sharded_param.dtype for weight in group.fsdp_params})
-        if mesh.ndim == 1:  # Over replicas too, torch 2.7 always takes a mean.
-            group.reduce_scatter_reduce_op = dist.ReduceOp.SUM
-            unit.set_all_reduce_hook(lambda gradients: gradients.div_(mesh.size()))
+        _mend_reductions()
     return unit
+
+
+@cache
+def _mend_reductions() -> None:
+    """torch 2.7 takes a mean unless it has factors to divide by, and its replicas need a device's events."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_group
+
+    own_factors: Any = _fsdp_collectives._get_gradient_divide_factors
+    own_reduce: Any = _fsdp_collectives.foreach_reduce
+
+    def factors(shards: dist.ProcessGroup, replicas: dist.ProcessGroup | None, *args: Any) -> Any:
+        before, after = own_factors(shards, replicas, *args)
+        return (before, after) if before else (1, shards.size() * (replicas.size() if replicas else 1))
+
+    def reduce(*args: Any) -> Any:
+        *others, kept_until_event, event, partial_sum = own_reduce(*args)
+        return *others, None if event is None else kept_until_event, event, partial_sum
+
+    vars(_fsdp_collectives)["_get_gradient_divide_factors"] = factors
+    vars(_fsdp_param_group)["foreach_reduce"] = reduce
+
+
+@contextmanager
+def _allowing_uneven_split_layers() -> Iterator[None]:
+    """torch 2.7 refuses to shard a split layer unevenly, since its `full_tensor` could not join the shards.
+
+    FSDP itself can, checkpoints do not use `full_tensor`, and that method still refuses by itself.
+    """
+    from torch.distributed.fsdp._fully_shard import _fsdp_param
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec
+
+    made: list[Any] = []
+
+    class Undivided(DTensorSpec):
+        num_shards_map = (1,)  # type: ignore[assignment]
+
+    def make(*args: Any, **kwargs: Any) -> DTensorSpec:
+        made.append(Undivided(*args, **kwargs))
+        return made[-1]
+
+    vars(_fsdp_param)["DTensorSpec"] = make
+    try:
+        yield
+    finally:
+        vars(_fsdp_param)["DTensorSpec"] = DTensorSpec
+        for spec in made:
+            spec.__class__ = DTensorSpec
 
 
 def _parameter_group(unit: "FSDPModule") -> Any:

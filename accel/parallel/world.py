@@ -21,7 +21,7 @@ from accel.errors import AccelError, BackendError, SettingsError
 from accel.parallel.peers import Peers
 from accel.plan.machine import Machine, describe
 from accel.plan.weakest import weakest
-from accel.torch_internals import job_store
+from accel.torch_internals import destroy_process_groups, job_store
 
 T = TypeVar("T")
 
@@ -91,7 +91,7 @@ def _leave_unless_failed() -> None:
 
 def leave() -> None:
     if dist.is_initialized():
-        dist.destroy_process_group()
+        destroy_process_groups()
 
 
 def size() -> int:

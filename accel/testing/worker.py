@@ -94,12 +94,14 @@ def serve(job: Job, rank: int) -> None:
         os._exit(1)
     import torch.distributed as dist
 
+    from accel.torch_internals import destroy_process_groups
+
     if dist.is_initialized():
         # A rank that leaves early would cut off the others' last collective, and rank 0 holds the store.
         world_size = int(job.environment["WORLD_SIZE"])
         while not all(job.file(other, "result").exists() for other in range(world_size)):
             time.sleep(0.01)
-        dist.destroy_process_group()
+        destroy_process_groups()
 
 
 def _run(job: Job, rank: int) -> object:

@@ -73,10 +73,14 @@ def draw(seed: int, engines: list[str]) -> Script:
     event = one_of(events | ({"drop": 3} if loop.endswith("loop") else {}))
     given_as = one_of({"object": 4, "warm": 1, "two": 1, "factory": 0 if event == "add group" else 1})
     scheduler = one_of({None: 3, **dict.fromkeys(parts.SCHEDULERS, 1)})
+    optimizers = {**dict.fromkeys(parts.OPTIMIZERS, 1.0), "AdamW": 3, "Adafactor": 0.25}
+    if event == "add group" and torch.__version__ < "2.13":
+        # An older Adagrad fails on an added group in the plain loop too.
+        del optimizers["Adagrad"]
     return Script(
         seed=seed,
         layers=tuple(one_of(layers) for _ in range(chance.randint(1, 4))),
-        optimizer=one_of({**dict.fromkeys(parts.OPTIMIZERS, 1.0), "AdamW": 3, "Adafactor": 0.25}),
+        optimizer=one_of(optimizers),
         given_as=given_as,
         grouped=chance.random() < 0.5,
         # torch's schedulers take no group after they are made.

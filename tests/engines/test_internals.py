@@ -2,11 +2,13 @@
 
 import ast
 import re
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -14,6 +16,7 @@ import accel
 from accel import torch_internals
 from accel.errors import ModelError
 from accel.parallel import world
+from accel.testing import run_ranks
 
 ROOT = Path(__file__).parents[2]
 # For each library, the one module that reaches into it, and the files in which it defines those names.
@@ -21,7 +24,7 @@ INTERNALS = {
     "torch": (
         "accel/torch_internals.py",
         "_C/*.pyi _tensor.py autograd/*.py nn/modules/*.py utils/*.py distributed/*.py "
-        "distributed/fsdp/**/*.py distributed/pipelining/*.py",
+        "distributed/fsdp/**/*.py distributed/pipelining/*.py _functorch/_aot_autograd/*.py",
     ),
     "deepspeed": ("accel/engines/deepspeed/internals.py", "runtime/*.py runtime/zero/*.py utils/*.py"),
 }
@@ -65,3 +68,17 @@ def test_on_torch_2_7_fsdp_refuses_several_dtypes_by_name(monkeypatch):
     model = nn.Sequential(nn.Linear(2, 2).bfloat16().requires_grad_(False), nn.Linear(2, 2))
     with pytest.raises(ModelError, match=r"torch.bfloat16, torch.float32\) needs torch 2.8 .* --engine ddp"):
         torch_internals.fully_shard(model, init_device_mesh("cpu", (1,)))
+
+
+def leave_with_work_in_flight():
+    # gloo's thread then gets the GIL only if leaving gives it up.
+    sys.setswitchinterval(10)
+    for _ in range(20):
+        world.join(accel.get_accelerator("cpu"), even_alone=True)
+        dist.all_reduce(torch.ones(1_000_000), async_op=True)
+        world.leave()
+    return dist.is_initialized()
+
+
+def test_leaving_does_not_deadlock_with_gloos_threads():
+    assert run_ranks(leave_with_work_in_flight, 1, backend="cpu", timeout=120) == [False]

@@ -37,7 +37,7 @@ def names(groups):
 
 @cache
 def all_curves(model, folder):
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     curves = {}
     for groups, sources in [(WHOLE, []), (SPLIT, names(WHOLE)), (WHOLE, names(SPLIT))]:
         for size, layouts in groups.items():

@@ -204,6 +204,24 @@ def test_a_layer_unfrozen_later_trains(precision, dtype):
     torch.testing.assert_close(engine.state_dict(), expected.state_dict(), atol=1e-3, rtol=0)
 
 
+def test_an_unfrozen_layer_gets_the_state_that_the_factorys_optimizer_starts_with():
+    class Primed(torch.optim.SGD):
+        def __init__(self, params):
+            super().__init__(params, 0.1, momentum=0.9, weight_decay=0)
+            for weight in (weight for group in self.param_groups for weight in group["params"]):
+                self.state[weight]["momentum_buffer"] = torch.ones_like(weight)
+
+    expected, model = net(), net()
+    model[0].requires_grad_(False)
+    optimizer, engine = Primed(expected.parameters()), accel.prepare(model, optimizer=Primed, **FP32)
+    for step in range(3):
+        for own in (expected, model):
+            own[0].requires_grad_(step >= 1)
+        plain_step(expected, optimizer)
+        engine.train_step(ROWS, loss_of)
+    torch.testing.assert_close(engine.state_dict(), expected.state_dict())
+
+
 def test_a_layer_that_the_optimizer_lacks_stays_put_with_a_warning(caplog):
     model = net()
     engine = accel.prepare(model, optimizer=torch.optim.SGD(model[2].parameters(), 0.1), **FP32)

@@ -204,7 +204,7 @@ def test_plan_refuses_before_it_runs_anything(arguments, message, write):
         cli.run(["plan", *arguments.split()])
 
 
-def test_ascend_is_refused_where_only_the_stand_in_is_there(write, tmp_path, monkeypatch):
+def test_ascend_is_refused_where_only_the_stand_in_is_there(needs_sim_npu, write, tmp_path, monkeypatch):
     monkeypatch.setenv("ACCEL_CACHE", str(tmp_path / "empty"))
     with pytest.raises(BackendError, match="needs the real torch_npu"):
         rehearse("8xAscend910B", write(""))

@@ -160,8 +160,11 @@ class Updater:
         """`pieces` replace the former ones, and those with these names have been unfrozen."""
         self._take(pieces)
         if not self.is_scripts_own:
-            for group in self._build([piece for piece in self.pieces if piece.name in names]).param_groups:
+            added = self._build([piece for piece in self.pieces if piece.name in names])
+            for group in added.param_groups:
                 self._add_group(group)
+            # Some optimizers make their state only in their constructor, as torch 2.7's Adagrad does.
+            self.optimizers[0].state.update(added.state)
         self._bind()
 
     def _add_group(self, group: dict[str, Any]) -> None:
