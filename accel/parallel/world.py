@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import sys
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -48,7 +49,8 @@ def join(hw: Accelerator, even_alone: bool = False) -> Ranks:
         )
         if "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(_thread_share(ranks))
-    atexit.register(leave if hw.capabilities.shared_device else _leave_unless_failed)
+    atexit.unregister(_leave_at_exit)
+    atexit.register(_leave_at_exit, hw.capabilities.shared_device)
     return ranks
 
 
@@ -83,10 +85,13 @@ def machine(backend: str | None) -> Machine:
     return weakest([own for own, _ in gathered])
 
 
-def _leave_unless_failed() -> None:
+def _leave_at_exit(even_if_failed: bool) -> None:
     """A device's group waits for the other ranks, and a launcher ends those only once this one has gone."""
-    if not hasattr(sys, "last_value"):
+    if even_if_failed or not hasattr(sys, "last_value"):
         leave()
+    # gloo's threads need the GIL to free the last collective's tensors, and abort the process if Python is
+    # shutting down by then. They cannot be joined while an engine still refers to their group.
+    time.sleep(0.1)
 
 
 def leave() -> None:

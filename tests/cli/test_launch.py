@@ -136,6 +136,17 @@ def test_visible_devices_are_left_for_local_ranks_to_index(command, monkeypatch)
     assert reports() == [["4,6", [0], [0, 1]], ["4,6", [1], [0, 1]]]
 
 
+def test_a_collective_just_before_exit_does_not_abort_the_job(command):
+    body = """
+    import torch, accel
+    engine = accel.prepare(torch.nn.Linear(2, 2), backend="cpu")
+    # gloo's thread then gets the GIL only when it is given up.
+    sys.setswitchinterval(10)
+    engine.gather(torch.ones(2))
+    """
+    assert command("launch", "--nproc", 2, script(body)).code == 0
+
+
 def test_redirect_cuda_runs_a_cuda_script_and_lists_what_it_redirected(command):
     result = command(
         "launch", "--redirect-cuda", script("import torch; report(torch.ones(2).cuda().sum().item())")
