@@ -20,7 +20,7 @@ class Truncated(nn.GRUCell):
 x = torch.randn(3, 4, out=torch.empty(3, 4, device="cuda"))
 cell = Truncated(4, 4).cuda()
 cell(x, cell(x, x.clone()))
-torch.jit.script(nn.Linear(4, 4).cuda())(x)
+getattr(torch.jit, "script", lambda module: module)(nn.Linear(4, 4).cuda())(x)  # torch 2.16 has none.
 torch.compile(cell)._orig_mod.state_dict()  # compile: sim-npu sim-cuda
 torch.cuda.random.set_rng_state(torch.cuda.random.get_rng_state())
 list(torch.utils.data.DataLoader(range(2), num_workers=1, worker_init_fn=torch.cuda.manual_seed_all))

@@ -34,9 +34,23 @@ _ACCELERATOR_FUNCTIONS = (
 
 
 class _DeviceGenerator(_HostGenerator):  # type: ignore[misc, valid-type]
+    # A card's generator has one, which seeding resets. It does not affect the draws here.
+    _offset = 0
+
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         return torch.device("npu", 0)
+
+    def manual_seed(self, seed: int) -> torch.Generator:
+        self._offset = 0
+        return super().manual_seed(seed)
+
+    def get_offset(self) -> int:
+        return self._offset
+
+    def set_offset(self, offset: int) -> torch.Generator:
+        self._offset = offset
+        return self
 
 
 class _GeneratorType(type(_HostGenerator)):  # type: ignore[misc]
