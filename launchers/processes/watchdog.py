@@ -57,7 +57,7 @@ class Watchdog:
             f"rank {culprits[0]} has" if len(culprits) == 1 else f"ranks {', '.join(map(str, culprits))} have"
         )
         lines = [
-            f"Stack of rank {rank} (most recent call last):\n" + "\n".join(stacks[rank][-_FRAMES_SHOWN:])
+            f"Stack of rank {rank} (most recent call last):\n" + "\n".join(shortened(stacks[rank]))
             for rank in culprits[:_STACKS_SHOWN]
             if stacks.get(rank)
         ]
@@ -86,6 +86,12 @@ class Watchdog:
         # faulthandler writes the main thread last, and its innermost frame first.
         main_threads = {rank: dump.decode(errors="replace").split("\n\n")[-1] for rank, dump in dumps.items()}
         return {rank: re.findall(r"(?m)^  File .*", text)[::-1] for rank, text in main_threads.items()}
+
+
+def shortened(stack: list[str]) -> list[str]:
+    """The innermost frames, after those of the training loop, which say where in the run the rank is."""
+    outer, inner = stack[:-_FRAMES_SHOWN], stack[-_FRAMES_SHOWN:]
+    return [*(frame for frame in outer if "/launchers/training/" in frame), *(outer and ["  ..."]), *inner]
 
 
 def _is_stopped(pid: int) -> bool:

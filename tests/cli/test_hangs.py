@@ -9,7 +9,7 @@ import pytest
 
 from accel.engines.base import Engine
 from accel.launchers.processes.heartbeat import FOLDER_VARIABLE, RECORD
-from accel.launchers.processes.watchdog import Watchdog
+from accel.launchers.processes.watchdog import Watchdog, shortened
 from accel.launchers.training.recipe import Recipe
 from tests.cli.support import environment, is_gone, losses, rows, spawn, wait_for
 
@@ -130,3 +130,10 @@ def test_a_second_signal_ends_a_job_whatever_its_ranks_do():
     finally:
         launcher.kill()
     assert launcher.returncode == 128 + signal.SIGTERM and is_gone(rank)
+
+
+def test_a_deep_stack_still_shows_the_place_in_the_training_loop():
+    loop = '  File "/lib/accel/launchers/training/loop.py", line 9 in run'
+    deep = [f'  File "/lib/torch/nn/module.py", line {line} in call' for line in range(40)]
+    assert shortened([loop, *deep]) == [loop, "  ...", *deep[-12:]]
+    assert shortened([loop, *deep[:11]]) == [loop, *deep[:11]]
