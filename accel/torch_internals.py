@@ -89,9 +89,8 @@ def destroy_process_groups() -> None:
 
     A backend's own handle lets go of the GIL as it dies, so those are made to outlive their groups.
     """
-    groups = list(dist.distributed_c10d._world.pg_map) if _RELEASE < (2, 8) else []
+    groups = dist.distributed_c10d._world.pg_map if _RELEASE < (2, 8) else {}
     backends = [group._get_backend(device) for group in groups for device in group._device_types]
-    del groups
     dist.destroy_process_group()
     del backends
 
@@ -133,11 +132,13 @@ def fully_shard(module: nn.Module, mesh: "DeviceMesh", **policies: Any) -> "FSDP
     """torch's, with gradients averaged by a sum and a division. Not every collective library has a mean."""
     from torch.distributed import fsdp  # Slow to import.
 
-    with _allowing_uneven_split_layers() if _RELEASE < (2, 8) else nullcontext():
-        unit: Any = fsdp.fully_shard(module, mesh=mesh, **policies)
     if _RELEASE >= (2, 8):
+        unit: Any = fsdp.fully_shard(module, mesh=mesh, **policies)
         unit.set_force_sum_reduction_for_comms(True)
-    elif group := _parameter_group(unit):
+        return unit
+    with _allowing_uneven_split_layers():
+        unit = fsdp.fully_shard(module, mesh=mesh, **policies)
+    if group := _parameter_group(unit):
         _require_one_dtype({weight.sharded_param.dtype for weight in group.fsdp_params})
         _mend_reductions()
     return unit
